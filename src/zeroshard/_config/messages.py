@@ -1,0 +1,46 @@
+"""How a user's keys and values appear in an error or a log line: short, and as plain text."""
+
+import difflib
+import logging
+import os
+import reprlib
+from collections.abc import Iterable
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+_short.maxlevel = 2
+
+
+def show(value: object) -> str:
+    """The value's repr, cut to a length that suits a message."""
+    return plain(_short.repr(value))
+
+
+def plain(text: object) -> str:
+    """The text with every control character escaped, so that a terminal prints it and does not obey it."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def unknown_key(key: str, known: Iterable[str]) -> str:
+    """Say that the dotted `key` is unknown, and name the nearest known one, which may be in another section."""
+    known = list(known)
+    key = plain(key[:200])
+    section, _, name = key.rpartition(".")
+    siblings = [path for path in known if path.rpartition(".")[0] == section]
+    # Siblings come last and so win when two sections have a key of one name.
+    by_name = {path.rpartition(".")[2]: path for path in [*known, *siblings]}
+    near = difflib.get_close_matches(name.lower(), by_name, n=1, cutoff=0.65)
+    if not near:
+        return f"{key}: unknown key. The keys here are {', '.join(path.rpartition('.')[2] for path in siblings)}."
+    path = by_name[near[0]]
+    home = path.rpartition(".")[0]
+    if home == section:
+        return f"{key}: unknown key. Did you mean '{path}'?"
+    place = f"in the '{home}' section" if home else "at the top level"
+    return f"{key}: unknown key. Did you mean '{path}'? It belongs {place}."
+
+
+def log_once_per_job(line: str) -> None:
+    """Log a warning on rank 0 alone: every rank reads the same settings, often before there is a process group."""
+    if os.environ.get("RANK", "0") == "0":
+        logging.getLogger("zeroshard").warning("%s", line)
