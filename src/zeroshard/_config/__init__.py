@@ -1,6 +1,6 @@
 """Settings, their checks, and the files that they are read from. Nothing here knows of tensors."""
 
-from zeroshard._config.loading import resolve
+from zeroshard._config.loading import Explanation, explain, resolve
 from zeroshard._config.settings import (
     Config,
     GradScalerConfig,
@@ -10,13 +10,18 @@ from zeroshard._config.settings import (
     offloads_optimizer,
     offloads_parameters,
 )
+from zeroshard._config.translation import Finding, Verdict
 
 __all__ = [
     "Config",
+    "Explanation",
+    "Finding",
     "GradScalerConfig",
     "MemoryOptimizationConfig",
     "OverlapConfig",
+    "Verdict",
     "ZeroStage",
+    "explain",
     "offloads_optimizer",
     "offloads_parameters",
     "resolve",

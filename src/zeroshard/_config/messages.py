@@ -22,22 +22,24 @@ def plain(text: object) -> str:
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
-    """Say that the dotted `key` is unknown, and name the nearest known one, which may be in another section."""
+    """Why the dotted `key` is refused, with the nearest known one, which may be in another section."""
     known = list(known)
-    key = plain(key[:200])
     section, _, name = key.rpartition(".")
+    if key in known:
+        return f"unknown key. Write it as '{name}' inside a section '{section}'."
     siblings = [path for path in known if path.rpartition(".")[0] == section]
     # Siblings come last and so win when two sections have a key of one name.
     by_name = {path.rpartition(".")[2]: path for path in [*known, *siblings]}
-    near = difflib.get_close_matches(name.lower(), by_name, n=1, cutoff=0.65)
+    near = difflib.get_close_matches(name[:200].lower(), by_name, n=1, cutoff=0.65)
     if not near:
-        return f"{key}: unknown key. The keys here are {', '.join(path.rpartition('.')[2] for path in siblings)}."
+        names = ", ".join(path.rpartition(".")[2] for path in siblings)
+        return f"unknown key. The keys here are {names}." if 0 < len(siblings) <= 12 else "unknown key."
     path = by_name[near[0]]
     home = path.rpartition(".")[0]
     if home == section:
-        return f"{key}: unknown key. Did you mean '{path}'?"
+        return f"unknown key. Did you mean '{path}'?"
     place = f"in the '{home}' section" if home else "at the top level"
-    return f"{key}: unknown key. Did you mean '{path}'? It belongs {place}."
+    return f"unknown key. Did you mean '{path}'? It belongs {place}."
 
 
 def log_once_per_job(line: str) -> None:

@@ -14,11 +14,12 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
-from zeroshard._config.messages import show, unknown_key
+from zeroshard._config.messages import plain, show, unknown_key
 from zeroshard._errors import ConfigError
 
 
@@ -118,7 +119,7 @@ class Settings(BaseModel):
             return str(cause)
         key = (cls._prefix + ".".join(map(str, fault["loc"]))).rstrip(".") or "config"
         if fault["type"] == "extra_forbidden":
-            return unknown_key(key, setting_names())
+            return f"{plain(key[:200])}: {unknown_key(key, setting_names())}"
         reason = str(cause or fault["msg"]).removeprefix("Input ")
         return f"{key}: {reason}; got {show(fault['input'])}."
 
@@ -256,16 +257,24 @@ class Config(Settings):
         # Fields take more than they hold, such as `stage=3` or a dict for a section.
         def __init__(self, /, **fields: Any) -> None: ...
 
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> "Config":
+        """Read a JSON, YAML or TOML file of these settings, of DeepSpeed's, or in the sectioned FairScale form."""
+        from zeroshard._config.loading import resolve  # It imports this module.
+
+        return resolve(path, {})
+
     @field_validator("stage", mode="before")
     @classmethod
     def _stage(cls, value: Any) -> ZeroStage:
         return ZeroStage(_not_bool(value))  # type: ignore[arg-type]
 
-    @field_validator("activation_checkpointing", mode="before")
+    @field_validator("activation_checkpointing", mode="wrap")
     @classmethod
-    def _switch_or_interval(cls, value: object) -> object:
-        if value is False or (isinstance(value, int) and value >= 1):
-            return value
+    def _switch_or_interval(cls, value: object, convert: ValidatorFunctionWrapHandler) -> object:
+        with contextlib.suppress(ValidationError):
+            if (result := convert(value)) is False or result >= 1:
+                return result
         raise ValueError("should be true, false, or n >= 1 to recompute every n-th unit")
 
     @model_validator(mode="after")
