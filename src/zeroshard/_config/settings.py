@@ -120,7 +120,7 @@ class Settings(BaseModel):
         key = (cls._prefix + ".".join(map(str, fault["loc"]))).rstrip(".") or "config"
         if fault["type"] == "extra_forbidden":
             return f"{plain(key[:200])}: {unknown_key(key, setting_names())}"
-        reason = str(cause or fault["msg"]).removeprefix("Input ")
+        reason = fault["msg"].removeprefix("Input ").removeprefix("Value error, ")
         return f"{key}: {reason}; got {show(fault['input'])}."
 
 

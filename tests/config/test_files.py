@@ -1,0 +1,110 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from zeroshard._config import Config, resolve
+from zeroshard._config.documents import MAX_BYTES
+from zeroshard._errors import ConfigError
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return Config.from_file(tmp_path / name)
+
+    return load
+
+
+@pytest.mark.parametrize("suffix", ["json", "yaml", "toml"])
+def test_each_format_gives_the_same_config(suffix):
+    assert Config.from_file(str(SAMPLES / f"ours.{suffix}")) == Config(
+        stage=3,
+        precision="bf16",
+        activation_checkpointing=2,
+        overlap={"max_pending_syncs": 2, "sync_timeout_secs": 1500.5},
+        memory={"offload_dir": "/mnt/données", "gradient_compression": True, "compression_bits": 16},
+    )
+
+
+@pytest.mark.parametrize("sample", sorted(path.name for path in SAMPLES.iterdir()))
+def test_a_file_saved_on_any_system_reads_the_same(load, sample):
+    text, expected = (SAMPLES / sample).read_text(encoding="utf-8"), Config.from_file(SAMPLES / sample)
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be"):
+        for mark in ("", "\ufeff"):
+            for newline in ("\n", "\r\n", "\r"):
+                assert load(sample.upper(), (mark + text.replace("\n", newline)).encode(encoding)) == expected
+
+
+def test_json_may_have_comments_and_trailing_commas(load):
+    text = '// a "job\n{"stage": 3, # three\n /* on\n disk */ "memory": {"offload_dir": "a#b/*c*/\\",}",},}'
+    assert load("c.json", text) == Config(stage=3, memory={"offload_dir": 'a#b/*c*/",}'})
+
+
+def test_yaml_reads_exponents_and_modest_aliases(load):
+    config = load("c.yml", "overlap: &off {enabled: false}\ngrad_scaler: {<<: *off, growth_interval: 5e2}")
+    assert config == Config(overlap={"enabled": False}, grad_scaler={"enabled": False, "growth_interval": 500})
+
+
+def test_settings_override_a_file():
+    config = resolve(SAMPLES / "ours.toml", {"stage": 2, "overlap": {"enabled": False}})
+    assert (config.stage, config.overlap.enabled, config.overlap.max_pending_syncs) == (2, False, 2)
+
+
+def test_a_file_of_exactly_the_limit_is_read(load):
+    assert load("c.json", '{"stage": 1}'.ljust(MAX_BYTES)).stage == 1
+
+
+def aliases(template):
+    lines = [f"a{n}: &a{n} " + template % ", ".join([f"*a{n - 1}"] * 9) for n in range(1, 12)]
+    return "\n".join(["a0: &a0 {k: 1}", *lines])
+
+
+BROKEN = {
+    "syntax.json": ('{\n// note\n"stage" 3}', "not valid JSON: Expecting ':' delimiter: line 3"),
+    "syntax.yaml": ("stage: 3\n  precision: [", "not valid YAML: .*line 2"),
+    "syntax.toml": ("\nstage: 3", "not valid TOML: .*line 2"),
+    "twice.json": ('{"overlap": {"enabled": true, "enabled": false}}', "the key 'enabled' twice"),
+    "twice.yaml": ("stage: 1\nstage: 3", "the key 'stage' twice"),
+    "twice.toml": ("stage = 1\nstage = 3\n", "not valid TOML: .*line 2"),
+    "python.yaml": ("stage: !!python/tuple [3]", "not valid YAML"),
+    "tag.yaml": ("stage: !!bool maybe", "not valid YAML"),
+    "empty.yaml": (" \n", "is empty"),
+    "list.json": ("[3]", "should hold keys and their values"),
+    "value.json": ('{"stage": 5}', "stage: should be 1, 2 or 3"),
+    "latin.yaml": ("stage: 3\n# café".encode("cp1252"), "line 2 is not UTF-8 or UTF-16"),
+    "format.ini": ("stage=3", "should end in one of .json, .yaml, .yml, .toml"),
+    "large.json": ("{}".ljust(MAX_BYTES + 1), "larger than 1 MB"),
+    "nested.json": ('{"a":' * 17 + "1" + "}" * 17, "nested more than 16"),
+    "deep.json": ("[" * 400_000 + "]" * 400_000, "nested more than 16"),
+    "deep.yaml": ("[" * 400_000 + "]" * 400_000, "nested more than 16"),
+    "deep.toml": ("a = " + "[" * 400_000 + "]" * 400_000, "nested more than 16"),
+    "dotted.toml": ("a." * 400_000 + "a = 1", "nested more than 16"),
+    "wide.json": ('{"a": [' + "1," * 20_000 + "1]}", "more than 10000 values"),
+    "aliases.yaml": (aliases("[%s]"), "more than 10000 values"),
+    "merges.yaml": (aliases("{<<: [%s]}"), "more than 10000 values"),
+    "cycle.yaml": ("a: &a [*a]", "more than 10000 values"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_refused_with_its_name_and_the_cause(load, name):
+    content, cause = BROKEN[name]
+    with pytest.raises(ConfigError, match=f"{re.escape(name)}: .*{cause}"):
+        load(name, content)
+
+
+def test_a_missing_file_or_a_directory_is_refused(tmp_path):
+    for path in (tmp_path / "absent.json", tmp_path):
+        with pytest.raises(ConfigError, match=f"{re.escape(str(path))}: cannot be read"):
+            Config.from_file(path)
+
+
+@pytest.mark.parametrize("text", ['{"\\u001b[2J": 1}', '{"stage": "\\u001b[2J"}', '{"fsdp": {"\\u001b[2J": 1}}'])
+def test_a_files_control_characters_reach_a_message_as_text(load, text):
+    with pytest.raises(ConfigError, match=re.escape("\\x1b[2J")) as caught:
+        load("c.json", text)
+    assert "\x1b" not in str(caught.value)
