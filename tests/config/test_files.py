@@ -49,6 +49,12 @@ def test_yaml_reads_exponents_and_modest_aliases(load):
     assert config == Config(overlap={"enabled": False}, grad_scaler={"enabled": False, "growth_interval": 500})
 
 
+@pytest.mark.parametrize("sample", ["ours.json", "deepspeed.json", "fairscale.json"])
+def test_numbers_and_switches_in_quotes_read_the_same(load, sample):
+    text = re.sub(r": (\d[\d.]*|true|false)(?=[,}\n])", r': "\1"', (SAMPLES / sample).read_text(encoding="utf-8"))
+    assert load(sample, text) == Config.from_file(SAMPLES / sample)
+
+
 def test_settings_override_a_file():
     config = resolve(SAMPLES / "ours.toml", {"stage": 2, "overlap": {"enabled": False}})
     assert (config.stage, config.overlap.enabled, config.overlap.max_pending_syncs) == (2, False, 2)

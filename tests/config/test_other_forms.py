@@ -118,6 +118,7 @@ def test_keys_map_to_what_they_mean_at_home(source, fields):
         ({"bf16": {"enabled": True}}, "zero_optimization.stage", "is missing"),
         (deepspeed(pipeline={"stages": 2}), "pipeline", "pipeline stages"),
         (deepspeed(bf16={"enabled": True}, fp16={"enabled": True}), "fp16.enabled", "but bf16.enabled means"),
+        (deepspeed(optimizer={"type": "SGD", "params": {"lr": "n/a"}}), "optimizer.type", "optimizer.params.lr should"),
         (deepspeed(fp16=True), "fp16", "should be a section"),
         (deepspeed(gradient_clipping="lots"), "gradient_clipping", "valid number"),
         (deepspeed(gradient_accumulation_steps=0), "gradient_accumulation_steps", "at least 1"),

@@ -38,6 +38,14 @@ def _literal(kind: Any, value: Any, variable: str) -> str:
     return variable if value in (None, "auto") else repr(convert(kind, value))
 
 
+def _argument(kind: Any, document: Document, key: str, variable: str) -> str:
+    """The literal for another key than the one being judged, which a refusal must therefore name."""
+    try:
+        return _literal(kind, document.get(key), variable)
+    except ValueError as error:
+        raise ValueError(f"its {key} {error}") from None
+
+
 def _count(value: Any, variable: str) -> str:
     if value != "auto" and (isinstance(value, bool) or convert(int, value) < 1):
         raise ValueError(f"should be a whole number of at least 1; got {show(value)}.")
@@ -89,10 +97,14 @@ def _optimizer(value: Any, document: Document) -> Outcome:
         return left_to_loop(f"Build {show(value)} yourself. A class from outside torch.optim needs its scope.", line)
     if name == "AdamW" and str(value).lower() != "adamw" and document.get("optimizer.params.adam_w_mode") is False:
         name = "Adam"
-    given = {key: item for key in _ARGUMENTS if (item := document.get(f"optimizer.params.{key}")) is not None}
+    given = {
+        key: _argument(kind, document, f"optimizer.params.{key}", key)
+        for key, kind in _ARGUMENTS.items()
+        if document.get(f"optimizer.params.{key}") is not None
+    }
     if name == "AdamW":
-        given.setdefault("weight_decay", 0.0)  # DeepSpeed's default; PyTorch's is 0.01.
-    arguments = "".join(f", {key}={_literal(_ARGUMENTS[key], item, key)}" for key, item in given.items())
+        given.setdefault("weight_decay", "0.0")  # DeepSpeed's default; PyTorch's is 0.01.
+    arguments = "".join(f", {key}={item}" for key, item in given.items())
     return left_to_loop("Build it before shard.", f"optimizer = torch.optim.{name}(model.parameters(){arguments})")
 
 
@@ -101,8 +113,8 @@ def _scheduler(value: Any, document: Document) -> Outcome:
     if decay is None:
         line = "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)"
         return left_to_loop(f"Build {show(value)} yourself, and step it after the optimizer.", line)
-    warmup = _literal(int, document.get("scheduler.params.warmup_num_steps"), "warmup_steps")
-    total = _literal(int, document.get("scheduler.params.total_num_steps"), "total_steps")
+    warmup = _argument(int, document, "scheduler.params.warmup_num_steps", "warmup_steps")
+    total = _argument(int, document, "scheduler.params.total_num_steps", "total_steps")
     factor = f"step / {warmup} if step < {warmup} else {decay.format(warmup=warmup, total=total)}"
     return left_to_loop(
         "Step it after the optimizer. This one warms up linearly from 0 to the optimizer's lr; DeepSpeed's default is "

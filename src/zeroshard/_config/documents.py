@@ -109,12 +109,12 @@ class _YamlLoader(yaml.SafeLoader):
         super().__init__(text)
         self._depth = 0
         self._count = 0
-        self._sizes: dict[yaml.Node | None, int] = {}
+        self._sizes: dict[yaml.Node, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         if self._depth > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
-        is_alias, before = self.check_event(yaml.AliasEvent), self._count  # type: ignore[no-untyped-call]
+        is_alias, before = self.check_event(yaml.AliasEvent), self._count
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
@@ -132,7 +132,7 @@ class _YamlLoader(yaml.SafeLoader):
 
 
 # PyYAML follows YAML 1.1, in which 5e8 is a string.
-_YamlLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(?:\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
 

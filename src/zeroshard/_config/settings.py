@@ -172,7 +172,14 @@ class MemoryOptimizationConfig(Settings):
         default=None,
         description="Offload to files here, not to host memory. Alone, it offloads all that the stage allows.",
     )
-    compression_bits: Literal[8, 16] = Field(default=8, description="Bits per element under gradient_compression.")
+    compression_bits: int = Field(default=8, description="Bits per element under gradient_compression: 8 or 16.")
+
+    @field_validator("compression_bits")
+    @classmethod
+    def _width(cls, value: int) -> int:
+        if value not in (8, 16):
+            raise ValueError("should be 8 or 16")
+        return value
 
     @field_validator("offload_dir", mode="before")
     @classmethod
