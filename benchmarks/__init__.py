@@ -1,0 +1,1 @@
+"""zeroshard's speed and memory, measured beside its peers. Run `python -m benchmarks --help`. Linux only."""
