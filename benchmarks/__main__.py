@@ -101,6 +101,8 @@ def run_comparison(name: str, options: argparse.Namespace) -> Result:
     comparison = replace(
         usual, contenders=chosen, rounds=options.rounds or usual.rounds, steps=options.steps or usual.steps
     )
+    if options.contenders or options.rounds or options.steps:  # What is asked for holds for every contender.
+        comparison = replace(comparison, brief=())
     result = Result.start(name, f"{comparison.workload}.")
     recorded = Result.read(options.results, name)
     if recorded and (recorded.setup, recorded.machine) == (result.setup, result.machine):
@@ -161,6 +163,7 @@ def report(options: argparse.Namespace) -> str | None:
 if __name__ == "__main__":
     # DeepSpeed builds its CPU operator with the ninja that is installed beside this Python.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Each rank in a namespace warns that it has no host name.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that ranks, namespaces and files are cleaned up.
     options = parse()
     sys.exit(options.command(options))

@@ -1,10 +1,12 @@
 """Each way to train on several ranks, set up as its own users would tune it. All step with fused AdamW."""
 
+import ctypes
 import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -54,6 +56,18 @@ def adamw(model: nn.Module, workload: Workload) -> torch.optim.Optimizer:
 
 def alone(model: nn.Module, workload: Workload) -> Loop:
     return Loop(model, adamw(model, workload))
+
+
+def baseline(model: nn.Module, workload: Workload) -> Loop:
+    """The step with no communication, with malloc told to keep freed memory.
+
+    Left alone, glibc returns the gradients' memory in some steps and processes and not in others. Faulting it in again
+    adds up to 40% to a step, which would both blur the yardstick and flatter every contender.
+    """
+    trim_threshold, mmap_max = -1, -4  # From malloc.h.
+    ctypes.CDLL(None).mallopt(trim_threshold, -1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+    return alone(model, workload)
 
 
 def replicated(model: nn.Module) -> nn.Module:
@@ -113,7 +127,9 @@ def fairscale(model: nn.Module, workload: Workload) -> Loop:
 
     optimizer = OSS(trainable(model), torch.optim.AdamW, lr=workload.learning_rate, fused=True)
     # Its documentation advises no reduce buckets on one host, and the default 8M elements between hosts.
-    bucket = 2**23 if workload.link_mbit else 0
+    # Small tensors need them on one host too.
+    small = fmean(parameter.numel() for parameter in trainable(model)) < 100_000
+    bucket = 2**23 if workload.link_mbit or small else 0
     return Loop(
         ShardedDataParallel(model, optimizer, reduce_buffer_size=bucket, auto_refresh_trainable=False), optimizer
     )
@@ -133,10 +149,11 @@ def ours(stage: int, label: str = "", **settings: Any) -> Contender:
 
 STAGES = (1, 2, 3)
 BASELINE = "baseline"
+UNSYNCHRONISED = (BASELINE, "plain")
 
 # Neighbours are timed side by side, so those that a target compares closely stand together.
 CONTENDERS = {
-    BASELINE: Contender("No communication", alone, footprint=1.0),
+    BASELINE: Contender("No communication", baseline, footprint=1.0),
     **{f"zs{n}-shm": ours(n, "shared memory", transport="shared_memory") for n in STAGES},
     "ddp-zero": Contender("DDP + ZeroRedundancyOptimizer", ddp_zero, stage=1),
     **{f"zs{n}-net": ours(n, "network", transport="network") for n in STAGES},
@@ -153,4 +170,5 @@ CONTENDERS = {
     },
     "fairscale": Contender("FairScale OSS + ShardedDataParallel", fairscale, stage=2),
     "ddp": Contender("DDP", ddp, footprint=1.1),
+    "plain": Contender("No communication, default malloc", alone, footprint=1.0),
 }

@@ -41,7 +41,7 @@ def contender_rows(result: Result) -> Iterator[list[str]]:
         yield [
             *start,
             f"{row.ratio:.2f}",
-            "{:.2f} to {:.2f}".format(*row.quartiles),
+            "{:.2f} to {:.2f}".format(*row.interval),
             f"{len(row.quiet_steps)} of {len(row.steps)}",
             f"{row.seconds:.3f}",
             f"{row.peak_bytes / MIB:.0f}",
@@ -71,7 +71,7 @@ def section(result: Result, results: dict[str, Result]) -> Iterator[str]:
             "",
             "Stage",
             "Step ratio",
-            "Quartiles",
+            "90% interval",
             "Quiet steps",
             "Step, s",
             "Peak MiB",

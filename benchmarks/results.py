@@ -37,6 +37,13 @@ def figure(name: str, value: float, relation: str | None = None, bound: float | 
     return Figure(name=name, value=value, relation=relation, bound=bound)
 
 
+def trimmed_mean(values: numpy.ndarray) -> numpy.ndarray:
+    """The mean of the middle half along the last axis: steadier than a median, and still deaf to spikes."""
+    count = values.shape[-1]
+    cut = (count + 1) // 4
+    return numpy.sort(values)[..., cut : count - cut].mean(axis=-1)
+
+
 class Step(BaseModel):
     """One timed step."""
 
@@ -76,7 +83,7 @@ class Row(BaseModel):
 
     @property
     def counted_steps(self) -> list[Step]:
-        """The quiet steps if there are enough for a median, or else all."""
+        """The quiet steps if there are at least three, or else all."""
         return self.quiet_steps if len(self.quiet_steps) >= 3 else self.steps
 
     @property
@@ -85,11 +92,13 @@ class Row(BaseModel):
 
     @property
     def ratio(self) -> float:
-        return median(self.ratios)
+        return float(trimmed_mean(numpy.array(self.ratios)))
 
     @property
-    def quartiles(self) -> list[float]:
-        return numpy.quantile(self.ratios, [0.25, 0.75]).tolist()
+    def interval(self) -> list[float]:
+        """A 90% bootstrap interval for `ratio`."""
+        resampled = numpy.random.default_rng(0).choice(self.ratios, size=(2000, len(self.ratios)))
+        return numpy.quantile(trimmed_mean(resampled), [0.05, 0.95]).tolist()
 
     @property
     def seconds(self) -> float:

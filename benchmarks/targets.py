@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from benchmarks.contenders import BASELINE, CONTENDERS, STAGES
+from benchmarks.contenders import CONTENDERS, STAGES, UNSYNCHRONISED
 from benchmarks.results import Figure, Result, Row, figure
 
 LOSS_TOLERANCE = 1e-4
@@ -15,13 +15,15 @@ def label(name: str) -> str:
 
 
 def loss_reference(result: Result) -> str | None:
-    """DDP, or failing that any contender but the baseline, whose ranks never share their gradients."""
-    return next((name for name in ("ddp", *result.measured) if name in result.measured and name != BASELINE), None)
+    """DDP, or failing that any contender whose ranks share their gradients."""
+    return next(
+        (name for name in ("ddp", *result.measured) if name in result.measured and name not in UNSYNCHRONISED), None
+    )
 
 
 def losses_agree(result: Result) -> Iterator[Figure]:
     rows, reference = result.measured, loss_reference(result)
-    drifts = [row.drift_from(rows[reference]) for name, row in rows.items() if name not in (BASELINE, reference)]
+    drifts = [row.drift_from(rows[reference]) for name, row in rows.items() if name not in (*UNSYNCHRONISED, reference)]
     if drifts:
         worst = next((drift for drift in drifts if drift != drift), max(drifts))  # A NaN is the worst.
         yield figure(f"Largest relative difference from the loss of {label(reference)}", worst, "≤", LOSS_TOLERANCE)
