@@ -24,6 +24,7 @@ from benchmarks.trainer import Trainer
 from benchmarks.workloads import Workload
 
 CALL_TIMEOUT_SECS = 300
+TICK_ERROR_SECS = 0.02  # CPU time is counted in ticks of 10 ms, which would make short steps look disturbed.
 
 # Ranks fork from a server that has imported PyTorch and run nothing, which saves seconds at each launch.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -144,7 +145,7 @@ class Job:
                 if time.monotonic() > deadline:
                     raise JobError(f"{function.__name__} took over {CALL_TIMEOUT_SECS} s")
                 peak.sample()
-            others = others_cpu_secs(self.pids) - others
+            others = others_cpu_secs(self.pids) - others - TICK_ERROR_SECS
             peak.finish()
         except (EOFError, OSError) as error:
             raise JobError(f"a rank died in {function.__name__}") from error

@@ -79,6 +79,7 @@ def lazy_init(scratch: Path) -> Iterator[Figure]:
 def defragmentation(scratch: Path) -> Iterator[Figure]:
     """Memory between steps over 300 steps of 16 to 256 tokens: a GPT of width 256 and 4 blocks, stage 3, 2 ranks."""
     lengths = random.Random(0).choices(range(16, 257), k=300)
+    lengths[299] = lengths[19]  # Both readings follow a step of the same size.
     for enabled, label in ((True, "On"), (False, "Off")):
         with Job(Workload(Synthetic(256, 4, 2048)), ours(3, memory={"memory_defragmentation": enabled})) as job:
             job.call(Trainer.build)
