@@ -1,0 +1,165 @@
+"""Every use of a private PyTorch interface, each with its reason. `tests/test_torch_private.py` pins what they do."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.utils._foreach_utils
+import torch.utils._pytree
+from torch import Tensor, nn
+
+# Walking nested arguments has no public form that knows the containers which libraries register.
+tree_map_only: Any = torch.utils._pytree.tree_map_only
+
+# Assigned to `__torch_function__`, it keeps a tensor subclass from spreading to the results of its operations.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def hollow_tensor(cls: type[Any], like: Tensor, device: torch.device) -> Any:
+    """An instance of `cls` with the shape, strides and dtype of `like` and no storage: the documented recipe."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Trade what two tensor objects are, keeping the identity and attributes of each.
+
+    `torch.utils.swap_tensors` does the same, but refuses a tensor with a weak reference (nn.LSTM keeps one to each
+    weight) or in a live graph.
+    """
+    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    # Both kinds of user's hooks live in what was traded.
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(second, name)) is not None:
+            setattr(first, name, hooks)
+
+
+def count_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true of a subclass, as `nn.Parameter(tensor)` does for a new object."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def has_accumulation_hooks(parameter: Tensor) -> bool:
+    """Whether the user registered a hook that expects a whole gradient in `.grad` in the middle of backward."""
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+def version_of(tensor: Tensor) -> int:
+    """The count of in-place writes, by which autograd knows that a saved tensor was overwritten."""
+    return tensor._version
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """Let clipping pass all gradients of this class in one call, so that their norms take one exchange."""
+    torch.utils._foreach_utils._foreach_supported_types.append(cls)
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The tensors that an operator writes to. Only its schema tells."""
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            value = args[position] if position < len(args) else kwargs.get(argument.name)
+            yield from value if isinstance(value, list | tuple) else [value]
+
+
+def in_backward() -> bool:
+    """Whether this thread is inside a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def will_run(node: torch.autograd.graph.Node) -> bool:
+    """Whether the running backward pass reaches `node`; without it an unused parameter would hold up its unit."""
+    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the outermost running backward pass has ended, as DDP and FSDP do for the innermost."""
+
+    def queue(*_: object) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(ended)
+
+    def ended() -> None:
+        # Re-entrant checkpointing runs a pass inside a node of another. That node is then still the current one.
+        outer = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        if outer is None:
+            callback()
+        else:
+            _after_node(outer, callback)
+
+    queue()
+
+
+def _after_node(node: torch.autograd.graph.Node, callback: Callable[[], None]) -> None:
+    def once(*_: object) -> None:
+        handle.remove()
+        after_backward(callback)
+
+    handle = node.register_hook(once)
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether saved-tensor hooks, such as checkpointing's, are in force. Ours would hide them: they do not nest."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def collective_counts() -> dict[str, int]:
+    """For each process group of this rank, how many collectives it has issued. Safe from any thread."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    return {
+        f"{group.group_name}/{device.type}": group._get_backend(device)._get_sequence_number_for_group()
+        for group in groups
+        for device in group._device_types
+    }
+
+
+def serves_cpu(group: dist.ProcessGroup) -> bool:
+    """Whether the group has a backend for CPU tensors. One of NCCL alone has not."""
+    return torch.device("cpu") in group._device_types
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    """The key-value store through which the group met, so that ours needs no second address or port."""
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The dict behind a module's parameters. `setattr` takes only leaves, and holding the dict lets the module die."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The dict behind a module's buffers, which can be swapped without running registration hooks."""
+    return module._buffers
+
+
+def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """The attributes in which a module files its forward hooks, so that a copy of it can leave ours out."""
+    names = ("_forward_hooks", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+    return {name: getattr(module, name) for name in names}
+
+
+def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """`step`, running the optimizer's step hooks, and telling a scheduler made earlier or later that it was called."""
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    def tracked(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer._opt_called = True
+        return hooked(optimizer, *args, **kwargs)
+
+    tracked._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    return tracked
+
+
+@contextmanager
+def step_hooks_muted(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Keep the user's step hooks from running again for each unit that is stepped."""
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = type(before)(), type(after)()
+    try:
+        yield
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
