@@ -1,0 +1,275 @@
+"""A rank's side of the agreement: asking, meeting, and ending."""
+
+import multiprocessing.util
+import os
+import secrets
+import select
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch.distributed as dist
+
+from zeroshard._coordination.hub import Hub, connect
+from zeroshard._coordination.protocol import Ask, Message, Verdict, Want
+from zeroshard._coordination.reports import LATE
+from zeroshard._coordination.service import Service
+from zeroshard._coordination.wire import Wire
+from zeroshard._errors import RankError, ZeroShardError
+from zeroshard._torch_private import collective_counts, store_of
+
+_POLL_SECS = 0.2
+_GRACE_SECS = 5.0
+
+
+class Client(Protocol):
+    """What a sharded model does for other ranks."""
+
+    def join(self, verdict: Verdict) -> None:
+        """Take part in a transfer that only others want. Called on the user's thread, while it is parked."""
+
+    def stand_in(self, verdict: Verdict) -> None:
+        """Play the owner's part in a side transfer. Called on the service thread, so it launches nothing."""
+
+    def release(self) -> None:
+        """No rank needs this model any more."""
+
+
+@dataclass
+class Meeting:
+    notes: list[Any]  # what each rank brought
+    result: Any = None  # set it inside the meeting...
+    results: list[Any] | None = None  # ...and find every rank's here afterwards
+
+
+class Coordinator:
+    """One for each process group that models are sharded over. It lives until the process ends."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.rank, self.size = group.rank(), group.size()
+        self.names: list[int] = dist.get_process_group_ranks(group)
+        self.clients: dict[int, Client] = {}
+        self.abandoned = 0
+        self.waited = 0.0  # seconds that this rank has spent waiting for others
+        self.timeout: float | None = None  # that of the latest model, for meetings that belong to none
+        self._lock = threading.RLock()
+        self._asked = self._answered = self._meetings = 0
+        self._unread: deque[Message] = deque()
+        self._baseline: dict[str, int] = {}
+        self._service: Service | None = None
+
+        introductions: list[Any] = [(_host_identity(), secrets.token_hex(16))] * self.size
+        if self.size > 1:
+            dist.all_gather_object(introductions, introductions[0], group)
+        self.hosts: list[str] = [host for host, _ in introductions]
+        token = introductions[0][1]
+        store = dist.PrefixStore(f"zeroshard/{token[:8]}", store_of(group))
+        if self.size > 1:
+            address: list[Any] = [None]
+            if self.rank == 0:
+                hub = Hub(self.names, token, one_host=len(set(self.hosts)) == 1)
+                address = [(hub.hosts, hub.port)]
+            dist.broadcast_object_list(address, group=group, group_src=0)
+            self._channel, service = connect(*address[0], token, self.rank)  # type: ignore[call-arg]
+            self._service = Service(service, self.clients, lambda: (self._counts(), self._asked))
+            # Unlike atexit, this also runs in ranks that `multiprocessing` started, and never in their children.
+            multiprocessing.util.Finalize(None, self._end, exitpriority=0)
+        self.wire = Wire(store, self.rank, self.size, self.blame)
+        self.rebase()
+
+    def next_number(self) -> int:
+        """A number for a new client, the same on every rank if it is taken right after a meeting."""
+        return self._meetings
+
+    def ask(self, want: Want) -> Verdict:
+        """Wait for the verdict on `want`, and meanwhile take part in what other ranks want."""
+        with self._lock:
+            return self.confirm(self.tell(want), want.timeout) or Verdict(want.ask, want.key, notes=[want.note])
+
+    def tell(self, want: Want) -> int:
+        """Send `want` without waiting. Returns a ticket for `confirm`."""
+        if self._service is None:
+            return 0
+        self._service.check()
+        want.counts, want.abandoned = self._counts(), self.abandoned
+        with self._lock, self.blame():
+            self._asked += 1
+            self._channel.send({"want": vars(want)})
+            return self._asked
+
+    def confirm(self, ticket: int, timeout: float) -> Verdict | None:
+        """Wait until the want with this ticket has its verdict. Returns that verdict, unless it was read earlier."""
+        verdict = None
+        with self._lock, self.waiting():
+            while self._answered < ticket:
+                fields = self._receive(timeout)["verdict"]
+                verdict = Verdict(**fields)
+                if not verdict.answers(self.rank):
+                    self.clients[verdict.key[0]].join(verdict)
+                    continue
+                self._answered += 1
+                if verdict.error is not None:
+                    self.abandoned = 0
+                    raise RankError(verdict.error)
+        return verdict
+
+    def meet(self, call: str, note: Any = None, *, timeout: float, doing: str | None = None) -> list[Any]:
+        """Wait for all ranks to come to `call`, and return their notes, which are anything that JSON can hold."""
+        verdict = self.ask(Want(Ask.MEET, [call], doing or f"in {call}", timeout, note=note))
+        self.abandoned = 0
+        self._meetings += 1
+        self.await_side(verdict.side)
+        return [verdict.notes[author] for author in verdict.authors] or verdict.notes * self.size
+
+    @contextmanager
+    def meeting(self, call: str, note: Any = None, *, timeout: float, transfers: bool = False) -> Iterator[Meeting]:
+        """A stretch that all ranks enter and leave together, so that no lone reader sees it half done.
+
+        An exception on one rank becomes a RankError on the others. `transfers` says that those may then be stuck in a
+        transfer with it, so that they are not waited for long.
+        """
+        meeting = Meeting(self.meet(call, note, timeout=timeout))
+        end = f"the end of {call}"
+        try:
+            yield meeting
+        except Exception as error:
+            if self._service is not None and self._service.failure is None:
+                text = _describe(error)
+                with suppress(RankError):
+                    patience = _GRACE_SECS if transfers else timeout
+                    self.meet(end, [text, None], timeout=patience, doing=f"failed in {call} with {text}")
+            raise
+        endings = self.meet(end, [None, meeting.result], timeout=timeout)
+        for rank, (failure, _) in enumerate(endings):
+            if failure is not None:
+                raise RankError(f"Rank {self.names[rank]} failed in {call} with {failure}")
+        meeting.results = [result for _, result in endings]
+
+    def rebase(self) -> None:
+        """Count the user's collectives from here. gloo counts sends too, which would leave ranks unequal for good.
+
+        Call it inside a meeting that all ranks reach with no collective half issued.
+        """
+        self._baseline = collective_counts()
+
+    def drop(self, number: int) -> None:
+        """This rank has no more use for a client. Safe in a finalizer."""
+        if self._service is None:
+            self.clients.pop(number).release()
+        else:
+            self._service.send({"dropped": number})
+
+    def await_side(self, serial: int) -> None:
+        """Wait until this rank's service thread has played its part in the side transfers up to `serial`."""
+        if self._service is not None:
+            self._service.await_serial(serial)
+
+    def await_future(self, future: Future[None], timeout: float) -> None:
+        """Wait for a transfer, but not for a rank that has failed."""
+        deadline = time.monotonic() + timeout
+        while not wait([future], _POLL_SECS).done:
+            if self._service is not None:
+                if time.monotonic() > deadline:
+                    self._service.send({"raised": f"a transfer that did not end within {timeout:.0f} s. {LATE}"})
+                self._service.check()
+        future.result()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        start, before = time.perf_counter(), self.waited
+        try:
+            yield
+        finally:
+            self.waited = before + time.perf_counter() - start
+
+    @contextmanager
+    def blame(self) -> Iterator[None]:
+        """Turn a broken connection's error, which gives at best an address, into one that names the rank."""
+        try:
+            yield
+        except (RuntimeError, OSError) as error:
+            if self._service is not None and not isinstance(error, ZeroShardError):
+                self._service.check(wait=2.0)
+            raise
+
+    def _counts(self) -> dict[str, int]:
+        return {group: count - self._baseline.get(group, 0) for group, count in collective_counts().items()}
+
+    def _receive(self, timeout: float) -> Message:
+        assert self._service is not None
+        start = time.monotonic()
+        poll = select.poll()
+        poll.register(self._channel.socket, select.POLLIN)
+        while not self._unread:
+            if poll.poll(_POLL_SECS * 1000):
+                with self.blame():
+                    self._unread += self._channel.receive()
+                continue
+            self._service.check()
+            # The arbiter keeps the time, unless it is rank 0 itself that is frozen.
+            if time.monotonic() - max(start, self._service.heard) > timeout + _GRACE_SECS:
+                self._service.fail(f"Rank {self.names[0]} has not answered for {timeout:.0f} s: it is frozen.")
+        message = self._unread.popleft()
+        if "fail" in message:
+            self._service.fail(message["fail"])
+            self._service.check()
+        return message
+
+    def _end(self) -> None:
+        """At exit: pass on the exception that ended this rank, or else serve until all ranks have ended."""
+        assert self._service is not None
+        if self._service.failure is not None:
+            return
+        error = _fatal_exception()
+        try:
+            if error is None:
+                self.tell(Want(Ask.END, [], "at the end of its program"))
+            else:
+                self._service.quiet = True
+                self._channel.send({"raised": _describe(error)})
+            while "bye" not in self._receive(float("inf")):
+                pass
+        except (RankError, OSError):
+            if error is None and self.clients:
+                sys.stdout.flush()
+                os._exit(1)  # an exit handler has no other way to change the exit status
+
+
+_COORDINATORS: dict[dist.ProcessGroup, Coordinator] = {}
+
+
+def coordinator_for(group: dist.ProcessGroup) -> Coordinator:
+    """The group's coordinator. The first call for a group must be made by all its ranks."""
+    if group not in _COORDINATORS:
+        _COORDINATORS[group] = Coordinator(group)
+    return _COORDINATORS[group]
+
+
+def _host_identity() -> str:
+    """Equal for ranks that share a kernel and a network, and so can reach each other on the loopback address."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
+    return socket.gethostname()
+
+
+def _fatal_exception() -> BaseException | None:
+    error = sys.exception() or getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit):  # torch.multiprocessing turns an exception into sys.exit(1)
+        return (error.__context__ or error) if error.code else None
+    return error
+
+
+def _describe(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}"[:2000] + where

@@ -1,0 +1,37 @@
+"""What users read when ranks do not agree: which rank, what it was doing, what the others waited for, the fix."""
+
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+
+_MOST_LINES = 6
+
+MISMATCH = (
+    "Every rank must make these calls, in one order: backward outside no_sync(), optimizer.step(), writes to "
+    "parameters or gradients, gathered(), save(), load() and export(). If ranks have different numbers of batches, "
+    "use zeroshard.lockstep() and zeroshard.skip_backward()."
+)
+BROKEN_PROMISE = (
+    "With detect_unused_parameters=False all ranks must use all parameters in one order, and no rank may use them "
+    "alone. Leave that setting on."
+)
+ABANDONED = "An exception in a backward pass can be caught only if all ranks fail in that pass and zero the gradients."
+LATE = "If it is only slow, raise overlap.sync_timeout_secs."
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 3" or "ranks 0, 2-5"."""
+    ordered = sorted(ranks)
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda item: item[1] - item[0])]
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+    return f"rank{'s' * (len(ordered) > 1)} {listed}"
+
+
+def report(headline: str, activities: Mapping[int, str], remedy: str = "") -> str:
+    """The headline, one line for each distinct activity with the rarest first, and the remedy."""
+    ranks: dict[str, list[int]] = {}
+    for rank, activity in sorted(activities.items()):
+        ranks.setdefault(activity, []).append(rank)
+    lines = [f"  {name_ranks(who)}: {what}" for what, who in sorted(ranks.items(), key=lambda item: len(item[1]))]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES - 1 : -1] = [f"  ({len(lines) - _MOST_LINES} more)"]
+    return "\n".join(filter(None, [headline, *lines, remedy]))

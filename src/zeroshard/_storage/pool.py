@@ -1,0 +1,69 @@
+"""Transfer buffers that are reused once nothing refers to them."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from zeroshard._storage.memory import carve
+
+# A block serves a request of down to this share of its size.
+_LEAST_USE = 0.5
+
+
+@dataclass
+class _Block:
+    memory: Tensor
+    loan: "weakref.ref[torch.UntypedStorage] | None" = None
+
+    @property
+    def free(self) -> bool:
+        return self.loan is None or self.loan() is None
+
+
+class Pool:
+    """There is no call to give a buffer back: it is free when its last view has died, so none can dangle."""
+
+    def __init__(self, device: torch.device, allocate: Callable[[int, torch.dtype], Tensor], *, retain: bool) -> None:
+        self.device = device
+        self.allocations = 0
+        # Asked before the pool grows. It returns whether it has ended a transfer, which may have freed a buffer.
+        self.relieve: Callable[[], bool] = lambda: False
+        self._allocate = allocate
+        # On an accelerator the caching allocator is the pool already.
+        self._retain = retain and device.type == "cpu"
+        self._blocks: list[_Block] = []
+
+    def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """An uninitialised flat tensor."""
+        if not self._retain or numel == 0:
+            self.allocations += numel > 0
+            return self._allocate(numel, dtype)
+        while (block := self._fit(numel * dtype.itemsize)) is None and self.relieve():
+            pass
+        if block is None:
+            self.allocations += 1
+            block = _Block(self._allocate(numel * dtype.itemsize, torch.uint8))
+            self._blocks.append(block)
+            self._blocks.sort(key=lambda block: block.memory.nbytes)
+        buffer = carve(block.memory, 0, (numel,), dtype)
+        block.loan = weakref.ref(buffer.untyped_storage())
+        return buffer
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.memory.nbytes for block in self._blocks)
+
+    def release_idle(self) -> int:
+        """Drop the free blocks, and return their bytes."""
+        before = self.nbytes
+        self._blocks = [block for block in self._blocks if not block.free]
+        return before - self.nbytes
+
+    def _fit(self, nbytes: int) -> _Block | None:
+        for block in self._blocks:
+            if block.memory.nbytes * _LEAST_USE <= nbytes <= block.memory.nbytes and block.free:
+                return block
+        return None
