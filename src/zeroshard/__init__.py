@@ -1,0 +1,31 @@
+"""Train PyTorch models that are too big for one device: add one line, and keep your loop and your results."""
+
+from zeroshard._api import lockstep, shard
+from zeroshard._config import Config, GradScalerConfig, MemoryOptimizationConfig, OverlapConfig, ZeroStage
+from zeroshard._engine import gathered, skip_backward
+from zeroshard._errors import (
+    CheckpointError,
+    ConfigError,
+    RankError,
+    StorageError,
+    UnsupportedError,
+    ZeroShardError,
+)
+
+__all__ = [
+    "CheckpointError",
+    "Config",
+    "ConfigError",
+    "GradScalerConfig",
+    "MemoryOptimizationConfig",
+    "OverlapConfig",
+    "RankError",
+    "StorageError",
+    "UnsupportedError",
+    "ZeroShardError",
+    "ZeroStage",
+    "gathered",
+    "lockstep",
+    "shard",
+    "skip_backward",
+]

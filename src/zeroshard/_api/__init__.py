@@ -1,0 +1,6 @@
+"""The front door."""
+
+from zeroshard._api.lockstep import lockstep
+from zeroshard._api.shard import shard
+
+__all__ = ["lockstep", "shard"]

@@ -1,0 +1,68 @@
+"""The one line."""
+
+import gc
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from zeroshard._api.launch import choose_device, join_group
+from zeroshard._config import Config, resolve
+from zeroshard._coordination import coordinator_for
+from zeroshard._engine import assemble, check_model
+from zeroshard._plan import Scope, Selection
+
+Model = TypeVar("Model", bound=nn.Module)
+Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer] | None)
+
+
+def shard(
+    model: Model,
+    optimizer: Optimizers = None,  # type: ignore[assignment]
+    config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    *,
+    units: Selection | None = None,
+    keep_fp32: Selection | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    device: torch.device | str | int | None = None,
+    process_group: dist.ProcessGroup | None = None,
+    optimizer_scope: Scope | None = None,
+    **settings: Any,
+) -> tuple[Model, Optimizers]:
+    """Shard a model and its optimizers in place, and return the same objects. All ranks must call it.
+
+    Args:
+        model: All ranks start from rank 0's weights and buffers.
+        optimizer: One optimizer, a list of them, or None.
+        config: A `Config`, a dict of its fields, or the path of a config file.
+        units: Modules or module classes whose parameters are gathered together. The rest is split automatically.
+        keep_fp32: Modules or module classes that `precision` leaves in fp32.
+        weights: A safetensors file or folder to load straight into the shards.
+        device: Where this rank computes. By default, where the model is.
+        process_group: The ranks to train on. By default all; the group is started if there is none.
+        optimizer_scope: For an optimizer from outside `torch.optim`: "element" if it updates each element on its own,
+            "tensor" if it looks at whole tensors.
+        **settings: Fields of `Config`, which override those of `config`.
+    """
+    config = resolve(config, settings)
+    check_model(model)
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
+    device = choose_device(model, device, process_group, unplaced=any(p.is_meta for p in model.parameters()))
+    coordinator = coordinator_for(join_group(process_group, device))
+    if coordinator.clients:
+        gc.collect()  # a model that was dropped is part of cycles, and should make room for this one
+    assemble(
+        model,
+        optimizers,
+        config,
+        coordinator,
+        device,
+        units=units,
+        keep_fp32=keep_fp32,
+        optimizer_scope=optimizer_scope,
+    )
+    return model, optimizer

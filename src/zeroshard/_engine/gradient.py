@@ -1,0 +1,222 @@
+"""One unit's gradient on one rank: what backward has produced here, and this rank's range of the sum."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from zeroshard._engine.standin import StandIn
+from zeroshard._storage import Place, carve
+from zeroshard._transport import Deliver, sum_into
+
+if TYPE_CHECKING:
+    from zeroshard._engine.unit import Member, Unit
+
+
+class Sum:
+    """A running sum, laid out like the shard. Clearing a member only marks it: its owner may still be read from."""
+
+    def __init__(self, members: "list[Member]", tensor: Tensor, place: Place) -> None:
+        self.tensor = tensor
+        self.place = place
+        self.stale = set(range(len(members)))  # members that count as zero, whatever their memory holds
+        self._members = members
+
+    @property
+    def empty(self) -> bool:
+        return len(self.stale) == len(self._members)
+
+    def receiver(self) -> Deliver:
+        """What adds the next reduction. Receivers must be called in the order in which they were made."""
+        add, stale, self.stale = not self.empty, self.stale, set()
+
+        def deliver(parts: list[Tensor]) -> None:
+            with self.place.using(self.tensor, write=True):
+                self._zero(stale if add else set())
+                sum_into(self.tensor, parts, add=add)
+
+        return deliver
+
+    def values(self) -> Tensor:
+        """The tensor, with real zeros. Only inside a meeting."""
+        if self.stale:
+            with self.place.using(self.tensor, write=True):
+                self.tensor.zero_() if self.empty else self._zero(self.stale)
+            self.stale = set()
+        return self.tensor
+
+    def _zero(self, indices: set[int]) -> None:
+        for index in indices:
+            self._members[index].in_shard(self.tensor).zero_()
+
+
+class Gradient:
+    """`p.grad = None` cannot be hooked. So `.grad` holds a stand-in while there is anything to clear, and we look."""
+
+    def __init__(self, unit: "Unit") -> None:
+        self.unit = unit
+        self.total: Sum | None = None  # this rank's range of the mean over the ranks
+        self.whole: Tensor | None = None  # stage 1's flat buffer; `total` lies inside it unless it is offloaded
+        self.local: Tensor | None = None  # the flat buffer, while it holds gradients of this rank that are not sent
+        self.present: set[int] = set()  # members whose `.grad` is not None on any rank, as of the last settling
+        self.used: set[int] = set()  # members that this rank has had a gradient for since then
+        self.unsettled = False
+        self.stand_ins: list[StandIn | None] = [None] * len(unit.members)
+        self._filled: set[int] = set()  # members with values in `local`
+        self._assigned: dict[int, Tensor] = {}  # what the user put in `.grad`; it counts as this rank's gradient
+        self._carried: Sum | None = None  # what belongs in `total` while `local` is using its memory
+        self._inbox: Sum | None = None  # on the host: what came over the side path
+        self._lock = threading.RLock()  # against the service thread, which fills the inbox
+
+    @property
+    def in_place(self) -> bool:
+        engine = self.unit.engine
+        return engine.config.stage == 1 and not engine.optimizer_place.offloaded
+
+    def notice(self) -> None:
+        """Catch up with what the user did to `.grad`. Touches no tensor's values."""
+        with self._lock:
+            for index, member in enumerate(self.unit.members):
+                value = member.parameter.grad
+                if value is not self.stand_ins[index]:
+                    self.zero(member)
+                    self.present.discard(index)
+                    self.used.discard(index)
+                    self.stand_ins[index] = None
+                    if value is not None:
+                        self._assigned[index], self.unsettled = value, True
+                        self._show(member)
+
+    def zero(self, member: "Member") -> None:
+        with self._lock:
+            self._filled.discard(member.index)
+            self._assigned.pop(member.index, None)
+            for running in (self.total, self._carried, self._inbox):
+                if running is not None:
+                    running.stale.add(member.index)
+
+    def is_zero(self, member: "Member") -> bool:
+        return self.total is None or member.index in self.total.stale
+
+    def begin(self) -> None:
+        """Gradients are about to be added, here or by another rank."""
+        with self._lock:
+            self.notice()
+            self.unsettled = True
+            for member in self.unit.members:
+                if member.parameter.requires_grad:
+                    self._show(member)
+
+    def add(self, member: "Member", values: Tensor) -> None:
+        """Add a gradient of this rank's."""
+        if values.layout != torch.strided:
+            values = values.to_dense()
+        local = self.local if self.local is not None else self._open()
+        target = local[member.entry.offset : member.entry.offset + member.numel].view(member.shape)
+        # Dividing on the way into the buffer is free, and keeps a sum in half precision from overflowing.
+        divisor = self.unit.engine.transport.peers.size if local.dtype == self.unit.kind.reduce else 1
+        if member.index in self._filled:
+            target.add_(values, alpha=1 / divisor)
+        elif values.dtype == target.dtype:
+            torch.div(values, divisor, out=target)
+        else:
+            target.copy_(values).div_(divisor)
+        self._filled.add(member.index)
+        self.used.add(member.index)
+
+    def seal(self) -> Tensor | None:
+        """The flat buffer to reduce, if this rank has anything to give. Call `sent` once it has gone."""
+        while self._assigned:
+            index, values = self._assigned.popitem()
+            self.add(self.unit.members[index], values.whole() if isinstance(values, StandIn) else values)
+        if self.local is None or not self._filled:
+            self.local = None
+            return None
+        end = 0
+        for member in self.unit.members:
+            if member.index in self._filled:
+                if member.entry.offset > end:
+                    self.local[end : member.entry.offset].zero_()
+                end = member.entry.offset + member.numel
+        self.local[end:].zero_()
+        if self.local.dtype == self.unit.kind.reduce:
+            return self.local
+        transport = self.unit.engine.transport
+        return transport.pool.take(self.unit.size, self.unit.kind.reduce).copy_(self.local).div_(transport.peers.size)
+
+    def sent(self) -> None:
+        self.local, self._filled = None, set()
+
+    def receiver(self) -> Deliver:
+        """What adds this rank's range of a reduction that is being launched."""
+        self.begin()
+        return (self._carrier() if self.in_place and self.local is not None else self._total()).receiver()
+
+    def receive_aside(self, parts: Callable[[], list[Tensor]], count: int) -> None:
+        """On the service thread: add `count` results of `parts` to the inbox."""
+        with self._lock:
+            self.begin()
+            if self._inbox is None:
+                dtype = torch.promote_types(self.unit.kind.exact, torch.float32)
+                self._inbox = self._new_sum(Place(torch.device("cpu")), dtype)
+            for _ in range(count):
+                self._inbox.receiver()(parts())
+
+    def settle(self, used: set[int]) -> Sum:
+        """Inside a meeting, with no reduction in flight. `used` is what any rank has used."""
+        self.notice()
+        total = self._total()
+        for running in (self._carried, self._inbox):
+            if running is not None and not running.empty:
+                total.receiver()([running.values().to(total.tensor.device)])
+        self._carried = self._inbox = None
+        self.present |= used
+        self.used, self.unsettled = set(), False
+        for index, member in enumerate(self.unit.members):
+            if index in self.present:
+                self._show(member)
+            elif self.stand_ins[index] is not None:
+                member.parameter.grad = self.stand_ins[index] = None
+        return total
+
+    def _show(self, member: "Member") -> None:
+        if self.stand_ins[member.index] is None:
+            member.parameter.grad = self.stand_ins[member.index] = StandIn.for_gradient(member)
+
+    def _open(self) -> Tensor:
+        unit, exchange = self.unit, self.unit.engine.exchange
+        if unit.engine.config.stage > 1:
+            self.local = exchange.staging(unit)
+            return self.local
+        total = self._total()
+        exchange.reclaim(unit)
+        if self.in_place and not total.empty:
+            self._carrier().receiver()([total.values()])
+            total.stale = set(range(len(unit.members)))
+        assert self.whole is not None
+        self.local = self.whole
+        return self.local
+
+    def _total(self) -> Sum:
+        if self.total is None:
+            unit, engine = self.unit, self.unit.engine
+            if engine.config.stage == 1:
+                self.whole = engine.transport.allocate(unit.size, unit.kind.gradient)
+            if self.whole is not None and self.in_place:
+                own = carve(self.whole, unit.start, (unit.stop - unit.start,))
+                self.total = Sum(unit.members, own, engine.optimizer_place)
+            else:
+                self.total = self._new_sum(engine.optimizer_place, unit.kind.gradient)
+        return self.total
+
+    def _carrier(self) -> Sum:
+        if self._carried is None:
+            unit, engine = self.unit, self.unit.engine
+            spare = engine.transport.pool.take(unit.stop - unit.start, unit.kind.gradient)
+            self._carried = Sum(unit.members, spare, engine.optimizer_place)
+        return self._carried
+
+    def _new_sum(self, place: Place, dtype: torch.dtype) -> Sum:
+        return Sum(self.unit.members, place.allocate(self.unit.stop - self.unit.start, dtype), place)

@@ -1,0 +1,151 @@
+"""Stage 3 inside a site's `forward`: its modules hold twins, and autograd keeps none of their memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from zeroshard._engine.cache import GATHERED
+from zeroshard._engine.exchange import describe
+from zeroshard._engine.registry import MEMBERS
+from zeroshard._engine.unit import Member, Unit
+from zeroshard._errors import UnsupportedError
+from zeroshard._plan import Slot
+from zeroshard._torch_private import no_torch_function, own_parameters, saved_tensors_are_hooked, version_of
+
+_WRITE_IN_FORWARD = (
+    "was written to inside forward(), where stage 3 has only a passing copy of it. "
+    "Write to it between steps, make it a buffer, or use stage 2."
+)
+
+
+class Twin(Tensor):
+    """An ordinary tensor, except that a write through `.data` is seen, like any other, and so can be refused."""
+
+    __torch_function__ = no_torch_function
+    _is_param = True
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> NoReturn:
+        unit = GATHERED.get(self.untyped_storage(), lambda: None)()
+        raise UnsupportedError(f"{f'One of {describe(unit)}' if unit else 'A parameter'} {_WRITE_IN_FORWARD}")
+
+
+class Lender:
+    """Fills one site's slots."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self._slots = [(own_parameters(slot.module), slot.attribute, MEMBERS[id(slot.parameter)]) for slot in slots]
+        units = {member.unit for _, _, member in self._slots}
+        for unit in units:
+            unit.neighbours |= units
+        self._outlines = {
+            member: (member.shape, torch.empty(member.shape, device="meta").stride(), member.entry.offset)
+            for _, _, member in self._slots
+        }
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        # A slot may hold something else already: a twin, if the site calls itself, or `functional_call`'s tensor.
+        slots = [
+            (table, name, member)
+            for table, name, member in self._slots
+            if table.get(name) is member.parameter and member.unit.whole is None
+        ]
+        members = list(dict.fromkeys(member for _, _, member in slots))
+        flats = {unit: unit.engine.cache.parameters(unit) for unit in dict.fromkeys(m.unit for m in members)}
+        versions = [version_of(flat) for flat in flats.values()]
+        twins = self._twins(members, flats)
+        for table, name, member in slots:
+            table[name] = twins[member]
+        try:
+            with _weights_not_saved() if _should_let_go(flats) else nullcontext():
+                yield
+        finally:
+            for table, name, member in slots:
+                if table.get(name) is twins[member]:
+                    table[name] = member.parameter
+        for (unit, flat), version in zip(flats.items(), versions, strict=True):
+            if version_of(flat) != version:
+                unit.engine.cache.invalidate()
+                raise UnsupportedError(f"One of {describe(unit)} {_WRITE_IN_FORWARD}")
+
+    def _twins(self, members: list[Member], flats: dict[Unit, Tensor]) -> dict[Member, Tensor]:
+        def cut(member: Member) -> Tensor:
+            return flats[member.unit].as_strided(*self._outlines[member]).detach()
+
+        trainable = [member for member in members if member.parameter.requires_grad] * torch.is_grad_enabled()
+        twins: dict[Member, Tensor] = {}
+        if trainable:
+            parameters = (member.parameter for member in trainable)
+            linked = _Link.apply(lambda: tuple(map(cut, trainable)), *parameters)  # type: ignore[no-untyped-call]
+            twins.update(zip(trainable, linked, strict=True))
+        for member in members:
+            twins[member] = twin = twins[member] if member in twins else cut(member)
+            twin.__class__ = Twin
+        return twins
+
+
+class _Link(torch.autograd.Function):
+    """Makes twins the parameters' own values in autograd's eyes, so that their gradients flow on to them."""
+
+    @staticmethod
+    def forward(context: Any, cut: Any, *parameters: Tensor) -> Any:
+        context.set_materialize_grads(False)  # an unused parameter must keep `grad is None`
+        return cut()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> Any:
+        return None, *gradients
+
+
+@dataclass(slots=True)
+class _SavedWeight:
+    """What autograd keeps in place of a view of a gathered unit: enough to cut the same view from a new gather."""
+
+    unit: Unit
+    steps: int
+    outline: tuple[Any, ...]
+
+
+def _should_let_go(flats: dict[Unit, Tensor]) -> bool:
+    """Under checkpointing nothing is saved until backward, and then not for long, so its hooks are left in force."""
+    wanted = any(unit.common is None and unit.engine.config.reshard_after_forward for unit in flats)
+    return wanted and torch.is_grad_enabled() and not saved_tensors_are_hooked()
+
+
+def _weights_not_saved() -> torch.autograd.graph.saved_tensors_hooks:
+    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+
+
+def _pack(tensor: Tensor) -> Any:
+    if type(tensor) in (Twin, Tensor) and tensor.layout == torch.strided and not tensor.is_conj():
+        owner = GATHERED.get(tensor.untyped_storage())
+        if owner is not None and (unit := owner()) is not None and tensor.dtype == unit.kind.compute:
+            return _SavedWeight(unit, unit.steps, (tensor.shape, tensor.stride(), tensor.storage_offset()))
+    return tensor.detach(), version_of(tensor)
+
+
+def _unpack(saved: Any) -> Tensor:
+    """Hooks turn off autograd's check for tensors that were overwritten since forward, so it is made here."""
+    if not isinstance(saved, _SavedWeight):
+        tensor, version = saved
+        if version_of(tensor) != version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"a tensor of shape {list(tensor.shape)} is at version {version_of(tensor)}; expected {version}"
+            )
+        return tensor  # type: ignore[no-any-return]
+    if saved.unit.steps != saved.steps:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"the optimizer stepped {describe(saved.unit)} between forward and backward"
+        )
+    return saved.unit.engine.cache.parameters(saved.unit).as_strided(*saved.outline)

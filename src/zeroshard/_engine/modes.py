@@ -1,0 +1,48 @@
+"""Running the engine's own tensor code inside whatever mode the user's code is in, and on any device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def plain() -> Iterator[None]:
+    """No autograd, and no inference mode: a buffer that was made in it could never be used for training."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class Downloads:
+    """Copies from the device to the host that leave the compute stream alone. On a CPU there is nothing to do."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = None if device.type == "cpu" else torch.Stream(device)
+        self._written: torch.Event | None = None
+
+    def mark(self) -> None:
+        """All state has been written, as far as the current stream has got."""
+        if self._stream is not None:
+            self._written = torch.accelerator.current_stream(self._device).record_event()
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """The values as of the last `mark`. For the service thread: compute may be stuck behind a collective."""
+        if self._stream is None or self._written is None or tensor.is_cpu:
+            return tensor.cpu()
+        with self._stream:
+            self._stream.wait_event(self._written)
+            return tensor.cpu()
+
+    def start(self, tensor: Tensor, device: torch.device) -> tuple[Tensor, torch.Event | None]:
+        """Begin to bring `tensor` to `device`. The host may read the copy once the event, if any, has passed."""
+        copy = tensor.to(device, non_blocking=True)
+        if copy is tensor or not copy.is_cpu:
+            return copy, None
+        return copy, torch.accelerator.current_stream(self._device).record_event()
+
+    def finish(self) -> None:
+        """Wait for the copies that the compute stream makes to and from offloaded state, before the host uses it."""
+        if self._stream is not None:
+            torch.accelerator.current_stream(self._device).synchronize()

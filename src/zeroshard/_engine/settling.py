@@ -1,0 +1,99 @@
+"""The meeting that engines hold: it finishes every reduction, and sets `.grad` alike on all ranks."""
+
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch.profiler import record_function
+
+from zeroshard._coordination import Meeting, reports
+from zeroshard._engine.gradient import Sum
+from zeroshard._engine.modes import plain
+from zeroshard._errors import RankError
+from zeroshard._transport import Pending
+
+if TYPE_CHECKING:
+    from zeroshard._engine.engine import Engine
+    from zeroshard._engine.unit import Unit
+
+
+@contextmanager
+def settled_meeting(engines: "list[Engine]", call: str, note: Any = None, transfers: bool = True) -> Iterator[Meeting]:
+    """A meeting of engines that share a coordinator. Its body runs in `plain` mode, with nothing in flight."""
+    first = engines[0]
+    with plain():
+        usage = {str(engine.number): _flush(engine) for engine in reversed(engines)}
+        timeout, waited = first.config.overlap.sync_timeout_secs, first.coordinator.waited
+        with first.coordinator.meeting(call, [usage, note], timeout=timeout, transfers=transfers) as meeting:
+            first.waited += first.coordinator.waited - waited
+            for engine in engines:
+                _settle(engine, [usages.get(str(engine.number), {}) for usages, _ in meeting.notes])
+            meeting.notes = [note for _, note in meeting.notes]
+            yield meeting
+            for engine in engines:
+                engine.downloads.mark()
+
+
+def to_mask(indices: Iterable[int]) -> str:
+    return format(sum(1 << index for index in indices), "x")
+
+
+def from_mask(mask: str) -> set[int]:
+    return {index for index, bit in enumerate(reversed(format(int(mask, 16), "b"))) if bit == "1"}
+
+
+def _flush(engine: "Engine") -> dict[str, str]:
+    """Send what this rank still holds. Returns, for each unsettled unit, the members that this rank has used."""
+    unsettled = [unit for unit in reversed(engine.units) if unit.gradient.unsettled]
+    for unit in unsettled:
+        unit.gradient.notice()
+        engine.exchange.reduce(unit)
+    engine.cache.invalidate()
+    return {str(unit.index): to_mask(unit.gradient.used) for unit in unsettled}
+
+
+def _settle(engine: "Engine", usage: list[dict[str, str]]) -> None:
+    engine.exchange.drain()
+    distinct = list({id(ranks): ranks for ranks in usage}.values())
+    # A rank can be unsettled without having said so: it may have served a reduction while it waited here.
+    units = [engine.units[index] for index in sorted({int(index) for ranks in distinct for index in ranks})]
+    averaging: deque[tuple[Sum, Pending]] = deque()
+    for unit in units:
+        masks = {ranks.get(str(unit.index), "0") for ranks in distinct}
+        used = set().union(*map(from_mask, masks))
+        if len(masks) > 1 and not engine.config.overlap.detect_unused_parameters:
+            _refuse(unit, used - set.intersection(*map(from_mask, masks)))
+        total = unit.gradient.settle(used)
+        engine.used.update(unit.members[index] for index in used)
+        if engine.replicas is not None:
+            averaging.append((total, _average(engine, unit, total)))
+            _finish(
+                engine, averaging, leave=(engine.config.overlap.max_pending_syncs - 1) * engine.config.overlap.enabled
+            )
+    _finish(engine, averaging, leave=0)
+    if units:
+        engine.exchange.settled()
+    if engine.offloaded:
+        engine.downloads.finish()
+
+
+def _average(engine: "Engine", unit: "Unit", total: Sum) -> Pending:
+    """Across the shard groups. What was there before the pass is equal in all, so the mean leaves it as it is."""
+    assert engine.replicas is not None
+    tag = zlib.crc32(f"{engine.number} replicas {unit.index}".encode()) >> 3
+    with record_function(f"zeroshard::average({unit.name})"):
+        return engine.replicas.average(total.values(), unit.kind.reduce, tag, engine.exchange.next_seed())
+
+
+def _finish(engine: "Engine", averaging: deque[tuple[Sum, Pending]], leave: int) -> None:
+    while len(averaging) > leave:
+        total, pending = averaging.popleft()
+        with engine.waiting(), total.place.using(total.tensor, write=True):
+            pending.wait()
+
+
+def _refuse(unit: "Unit", indices: set[int]) -> None:
+    names = ", ".join(unit.members[index].name for index in sorted(indices)[:8])
+    raise RankError(f"Only some ranks used {names}.\n{reports.BROKEN_PROMISE}")

@@ -1,0 +1,250 @@
+"""`optimizer.step()`: the user's own optimizer, unchanged, with this rank's pieces in its groups for the moment."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.profiler import record_function
+
+from zeroshard._coordination import reports
+from zeroshard._engine.engine import Engine
+from zeroshard._engine.modes import plain
+from zeroshard._engine.optimizer_state import OptimizerState
+from zeroshard._engine.registry import ENGINES, MEMBERS
+from zeroshard._engine.settling import from_mask, to_mask
+from zeroshard._engine.unit import Member, Unit
+from zeroshard._errors import RankError, UnsupportedError
+from zeroshard._plan import Scope, scope_of
+from zeroshard._storage import trim_heap
+from zeroshard._torch_private import own_parameters, step_hooks_muted, with_step_hooks
+
+_Groups = dict[Member, dict[str, Any]]
+_Staged = tuple[Tensor, torch.Event | None]
+
+
+def adopt(engine: Engine, optimizer: Optimizer, scope: Scope) -> None:
+    """Make `optimizer` step on shards. State that it has already is cut to pieces."""
+    state = OptimizerState(engine, optimizer, scope)
+    members = state.groups()
+    with plain():
+        state.put_whole({m: optimizer.state[m.parameter] for m in members if optimizer.state.get(m.parameter)})
+    engine.optimizers.append(state)
+    stepper = Stepper(state)
+    add_param_group = optimizer.add_param_group
+
+    def add_checked_group(group: dict[str, Any]) -> None:
+        add_param_group(group)
+        try:
+            state.groups()
+        except UnsupportedError:
+            optimizer.param_groups.pop()
+            raise
+
+    vars(optimizer).update(
+        step=MethodType(with_step_hooks(lambda _, *args, **kwargs: stepper.step(*args, **kwargs)), optimizer),
+        state_dict=state.state_dict,
+        load_state_dict=state.load_state_dict,
+        add_param_group=add_checked_group,
+        __getstate__=state.getstate,
+    )
+
+
+class Stepper:
+    def __init__(self, state: OptimizerState) -> None:
+        self._state = state
+        self._engine = state.engine
+        self._optimizer = state.optimizer
+        self._step = state.optimizer.step
+        # PyTorch's optimizers keep nothing outside `state`, so they can step a unit at a time while the one before
+        # is on its way. Another may count its calls.
+        self._stock = type(state.optimizer).__module__.startswith("torch.optim.")
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        engine, groups = self._engine, self._state.groups()
+        refuse_strays(engine)
+        for unit in dict.fromkeys(member.unit for member in groups):
+            unit.gradient.notice()
+        members = engine.members
+        graded = to_mask(i for i, member in enumerate(members) if member in groups and _has_gradient(member))
+        call = "optimizer.step()" if not self._state.index else f"step() of optimizer {self._state.index + 1}"
+        with engine.meeting(call, [graded, engine.buffers.signature()]) as meeting:
+            engine.coordinator.rebase()
+            _require_same_gradients(members, {mask for mask, _ in meeting.notes})
+            self._step_units({member: group for member, group in groups.items() if _has_gradient(member)}, kwargs)
+            engine.buffers.follow_rank_0([signature for _, signature in meeting.notes])
+            self._count(groups)
+        return loss
+
+    def _step_units(self, groups: _Groups, kwargs: dict[str, Any]) -> None:
+        engine = self._engine
+        units = sorted({member.unit for member in groups}, key=lambda unit: unit.index)
+        batches = [[unit] for unit in units] if self._stock else [units]
+        published = []
+        staged = [self._stage(unit) for unit in batches[0]] if batches else []
+        for batch, following in zip(batches, [*batches[1:], []], strict=False):
+            values, staged = staged, [self._stage(unit) for unit in following]
+            with record_function(f"zeroshard::step({', '.join(unit.name for unit in batch)})"), ExitStack() as stack:
+                pieces: dict[Member, Tensor] = {}
+                for unit, exact in zip(batch, values, strict=True):
+                    pieces |= stack.enter_context(self._pieces(unit, exact, groups))
+                with self._holding(pieces, groups), step_hooks_muted(self._optimizer), _our_own_step():
+                    self._step(**kwargs)
+            published += [engine.exchange.publish(unit) for unit in batch]
+        for pending in published:
+            pending.wait()
+        # A graph from before the step must fail in backward, as it does unsharded.
+        torch.autograd.graph.increment_version([member.parameter for member in groups])
+        for unit in units:
+            unit.steps += 1
+            if unit.common is not None:
+                torch.autograd.graph.increment_version(unit.common)
+
+    def _stage(self, unit: Unit) -> _Staged:
+        """Set the unit's state on its way to where it is stepped."""
+        engine = self._engine
+        unit.ensure_master()
+        unit.absorb()
+        exact, place = unit.exact()
+        place.read_ahead(exact)
+        if engine.optimizer_place.offloaded and unit.gradient.total is not None:
+            for tensor in (unit.gradient.total.tensor, *self._state.tensors(unit)):
+                engine.optimizer_place.read_ahead(tensor)
+        return engine.downloads.start(exact, engine.optimizer_place.device)
+
+    @contextmanager
+    def _pieces(self, unit: Unit, staged: _Staged, groups: _Groups) -> Iterator[dict[Member, Tensor]]:
+        """The tensors that the optimizer is to update in place of the unit's parameters."""
+        (values, arrival), total, place = staged, unit.gradient.total, self._engine.optimizer_place
+        assert total is not None
+        if arrival is not None:
+            arrival.synchronize()
+        gradients = total.values()
+        resting = self._state.tensors(unit) if place.offloaded else []
+        with unit.editing() as exact, place.using(gradients, write=False), place.using(*resting, write=True):
+            gradients = gradients.to(values.dtype)
+            pieces = {}
+            for member in unit.members:
+                if member in groups and (member.owns_part or not member.numel):
+                    piece = pieces[member] = member.in_shard(values).view(member.piece_shape).detach()
+                    piece.requires_grad_().grad = member.in_shard(gradients).view(member.piece_shape)
+            yield pieces
+            if values is not exact:
+                exact.copy_(values, non_blocking=True)
+        self._state.pack(unit)
+
+    @contextmanager
+    def _holding(self, pieces: dict[Member, Tensor], groups: _Groups) -> Iterator[None]:
+        state, all_groups = self._state.pieces, self._optimizer.param_groups
+        # Offloaded from an accelerator, the step is the slowest part, and the fused kernel is several times faster.
+        fuse = self._stock and self._engine.optimizer_place.device != self._engine.device
+        changes = {"fused": True, "foreach": False, "capturable": False} if fuse else {}
+        before = [{key: group[key] for key in ("params", *changes) if key in group} for group in all_groups]
+        for group in all_groups:
+            group["params"] = []
+            if "fused" in group:
+                group.update({key: value for key, value in changes.items() if key in group})
+        for member, piece in pieces.items():
+            groups[member]["params"].append(piece)
+            if not self._stock:
+                vars(piece).update({k: v for k, v in vars(member.parameter).items() if not k.startswith("_")})
+            if member.parameter in state:
+                state[piece] = state.pop(member.parameter)
+        try:
+            yield
+        finally:
+            for group, values in zip(all_groups, before, strict=True):
+                group.update(values)
+            for member, piece in pieces.items():
+                if piece in state:
+                    state[member.parameter] = state.pop(piece)
+
+    def _count(self, groups: _Groups) -> None:
+        engine = self._engine
+        own = {member.name for member in groups}
+        unused = {member.name for member in groups if member.parameter.requires_grad and member not in engine.used}
+        engine.unused = tuple(sorted(unused | (set(engine.unused) - own)))
+        engine.used -= groups.keys()
+        engine.steps += 1
+        engine.warm_steps += 1
+        if engine.warm_steps == 1 and engine.config.memory.memory_defragmentation is not False:
+            trim_heap()  # the optimizer's first allocations have just been packed
+
+
+def refuse_strays(engine: Engine) -> None:
+    """Nothing averages the gradient of a parameter that came after `shard`, so ranks would drift apart."""
+    model = engine.model()
+    for path, module in model.named_modules() if model is not None else ():
+        for name, parameter in own_parameters(module).items():
+            if parameter is not None and parameter.requires_grad and id(parameter) not in MEMBERS:
+                raise UnsupportedError(
+                    f"{f'{path}.' * bool(path)}{name} was added to the model after shard(), so its gradient is not "
+                    "averaged over the ranks. Add it before shard(), frozen if it is to be trained only later."
+                )
+
+
+def _has_gradient(member: Member) -> bool:
+    return member.index in member.unit.gradient.present
+
+
+def _require_same_gradients(members: list[Member], masks: set[str]) -> None:
+    if len(masks) > 1:
+        sets = [from_mask(mask) for mask in masks]
+        names = ", ".join(members[index].name for index in sorted(set.union(*sets) - set.intersection(*sets))[:8])
+        raise RankError(f"Only some ranks would step {names}: others dropped the gradient.\n{reports.MISMATCH}")
+
+
+_depth = 0  # of steps that are ours
+_set_aside: dict[int, list[list[Tensor]]] = {}
+
+
+@contextmanager
+def _our_own_step() -> Iterator[None]:
+    global _depth
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
+
+
+@functools.cache
+def watch_other_optimizers() -> None:
+    """An optimizer that was not given to `shard` is adopted at its first step, or refused."""
+    register_optimizer_step_pre_hook(_adopt_late)
+    register_optimizer_step_post_hook(_restore_groups)
+
+
+def _adopt_late(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _depth or not MEMBERS or isinstance(getattr(optimizer.state_dict, "__self__", None), OptimizerState):
+        return None
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    member = next((MEMBERS[id(parameter)] for parameter in parameters if id(parameter) in MEMBERS), None)
+    if member is None:
+        for engine in set(ENGINES.values()):
+            if (model := engine.model()) is not None and {*map(id, parameters)} & {*map(id, model.parameters())}:
+                refuse_strays(engine)
+        return None
+    adopt(member.unit.engine, optimizer, scope_of(type(optimizer)))
+    with step_hooks_muted(optimizer):
+        loss = optimizer.step(*args[1:], **kwargs)
+    # The call that we are in goes on, so it is left nothing to do but return the loss.
+    _set_aside[id(optimizer)] = [group["params"] for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["params"] = []
+    return args[:1], {"closure": lambda: loss}
+
+
+def _restore_groups(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for group, parameters in zip(optimizer.param_groups, _set_aside.pop(id(optimizer), ()), strict=False):
+        group["params"] = parameters

@@ -1,0 +1,106 @@
+"""Real processes for tests. A pool stays up between tests, so that a multi-rank test costs milliseconds."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "zeroshard", "pytest"])
+
+
+class RankPool:
+    def __init__(self, size):
+        self.size = size
+        self._processes = []
+
+    def run(self, function, *args, timeout=120, **kwargs):
+        """Call a module-level function on every rank, and return the results by rank. Any failure restarts the pool."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send((function, args, kwargs))
+        results, deadline = {}, time.monotonic() + timeout
+        try:
+            while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]:
+                ready = wait(waiting, max(deadline - time.monotonic(), 0))
+                if not ready:
+                    self._dump_stacks()
+                    raise TimeoutError(f"Only ranks {sorted(results)} of {self.size} finished in {timeout} s")
+                for pipe in ready:
+                    rank = self._pipes.index(pipe)
+                    failure, results[rank] = pickle.loads(pipe.recv_bytes())
+                    if failure:
+                        raise AssertionError(f"Rank {rank} failed:\n{failure}")
+        except BaseException:
+            self.close()
+            raise
+        return [results[rank] for rank in range(self.size)]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
+        self._processes = []
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes = []
+        for rank in range(self.size):
+            ours, theirs = _CONTEXT.Pipe()
+            process = _CONTEXT.Process(target=_serve, args=(rank, self.size, self._folder.name, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def _dump_stacks(self):
+        for process in self._processes:
+            os.kill(process.pid, signal.SIGUSR1)
+            time.sleep(0.3)
+        for path in sorted(Path(self._folder.name).glob("stacks-*")):
+            print(f"--- {path.name}\n{path.read_text()}", file=sys.stderr)
+
+
+def _serve(rank, size, folder, pipe):
+    import faulthandler
+
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, Path(folder, f"stacks-{rank}").open("w"))  # noqa: SIM115
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    gc.freeze()  # `shard` collects garbage, and need not look through PyTorch each time
+    while True:
+        function, args, kwargs = pipe.recv()
+        try:
+            answer = pickle.dumps((None, function(*args, **kwargs)))
+        except BaseException:
+            answer = pickle.dumps((traceback.format_exc(), None))
+        pipe.send_bytes(answer)
+
+
+def torchrun(script, *args, ranks=2, options=(), timeout=120, env=None):
+    """Run a script as users do. Returns the finished process, with both of its streams in `stdout`."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += [f"--nproc-per-node={ranks}", *options, str(script), *map(str, args)]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment) as job:
+        try:
+            output, _ = job.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            job.terminate()  # torchrun then ends its ranks
+            raise TimeoutError(job.communicate()[0]) from None
+    return subprocess.CompletedProcess(command, job.returncode, output)

@@ -1,0 +1,161 @@
+"""Running one training loop twice, sharded and not, and comparing all that it returns.
+
+A loop is a module-level function of a `Job`. The reference holds whole, ordinary models and uses nothing of zeroshard:
+after each backward pass it sums the ranks' gradients in rank order and divides by their number.
+"""
+
+import contextlib
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import zeroshard
+
+OPTIMIZERS = {
+    "sgd": lambda parameters: torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01),
+    "adamw": lambda parameters: torch.optim.AdamW(parameters, lr=0.01, eps=1e-4),
+}
+
+# Every stage on both transports, with 2 and 3 ranks; the optimizers alternate so that each meets all of those.
+SETUPS = [
+    pytest.param(
+        {"ranks": ranks, "stage": stage, "transport": transport, "optimizer": optimizer},
+        id=f"stage{stage}-{transport}-{ranks}ranks-{optimizer}",
+    )
+    for stage, (t, transport), ranks in itertools.product((1, 2, 3), enumerate(("shared_memory", "network")), (2, 3))
+    for optimizer in [("sgd", "adamw")[(t + ranks) % 2]]
+]
+everywhere = pytest.mark.parametrize("setup", SETUPS)
+
+
+class Job:
+    """The sharded run."""
+
+    sharded = True
+
+    def __init__(self, optimizer, settings):
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.optimizer = OPTIMIZERS[optimizer]
+        self.settings = settings
+        torch.manual_seed(self.rank)  # ranks are always seeded differently
+
+    def data(self, *shape):
+        return torch.randn(shape)
+
+    def shard(self, model, optimizer=None, **settings):
+        return zeroshard.shard(model, optimizer, **{**self.settings, **settings})
+
+    def prepare(self, model, **settings):
+        return self.shard(model, self.optimizer(model.parameters()), **settings)
+
+    def backward(self, loss, **kwargs):
+        loss.backward(**kwargs)
+
+    def no_sync(self, model):
+        return model.no_sync()
+
+    def lockstep(self, batches):
+        return zeroshard.lockstep(batches)
+
+    def skip_backward(self, model):
+        zeroshard.skip_backward(model)
+
+    def gathered(self, module):
+        return zeroshard.gathered(module)
+
+
+class Reference(Job):
+    sharded = False
+
+    def __init__(self, optimizer, settings):
+        super().__init__(optimizer, settings)
+        self._models, self._held = [], set()
+
+    def shard(self, model, optimizer=None, **settings):
+        self._models.append(model)
+        _follow_rank_0([*model.parameters(), *model.buffers()])
+        for each in optimizer if isinstance(optimizer, list) else filter(None, [optimizer]):
+            each.register_step_post_hook(lambda *_: _follow_rank_0(list(model.buffers())))
+        return model, optimizer
+
+    def backward(self, loss, **kwargs):
+        loss.backward(**kwargs)
+        self.average()
+
+    def average(self):
+        """What was averaged before is equal on all ranks, so averaging again leaves it as it is."""
+        if self._held:
+            return
+        parameters = [parameter for model in self._models for parameter in model.parameters()]
+        everyone = _all_gather([None if p.grad is None else p.grad.to_dense() for p in parameters])
+        for parameter, gradients in zip(parameters, zip(*everyone, strict=True), strict=True):
+            if present := [gradient for gradient in gradients if gradient is not None]:
+                parameter.grad = sum(present[1:], present[0]) / self.size
+
+    @contextlib.contextmanager
+    def no_sync(self, model):
+        self._held.add(model)
+        yield
+        self._held.remove(model)
+
+    def lockstep(self, batches):
+        batches = list(batches)
+        return batches + [None] * (max(_all_gather(len(batches))) - len(batches))
+
+    def skip_backward(self, model):
+        self.average()
+
+    def gathered(self, module):
+        return contextlib.nullcontext()
+
+
+def compare(ranks, loop, setup, *args, tolerance=2e-5, **settings):
+    """Assert that `loop(job, *args)` returns the same on each rank with and without sharding. Returns the results."""
+    settings = {**setup, **settings}
+    size, optimizer = settings.pop("ranks"), settings.pop("optimizer", "sgd")
+    results = ranks(size).run(_both, loop, args, optimizer, settings)
+    for actual, expected in results:
+        torch.testing.assert_close(actual, expected, rtol=tolerance * 10, atol=tolerance, equal_nan=True)
+    return [actual for actual, _ in results]
+
+
+def run(ranks, loop, setup, *args, **settings):
+    """The sharded run alone."""
+    settings = {**setup, **settings}
+    size, optimizer = settings.pop("ranks"), settings.pop("optimizer", "sgd")
+    return ranks(size).run(_one, Job, loop, args, optimizer, settings)
+
+
+def _both(loop, args, optimizer, settings):
+    return [_one(kind, loop, args, optimizer, settings) for kind in (Job, Reference)]
+
+
+def _one(kind, loop, args, optimizer, settings):
+    return _values(loop(kind(optimizer, settings), *args))
+
+
+def _values(result):
+    """Modules and optimizers become their state."""
+    if isinstance(result, nn.Module):
+        return {name: value.clone() for name, value in result.state_dict().items()}
+    if isinstance(result, torch.optim.Optimizer):
+        return result.state_dict()["state"]
+    if isinstance(result, list | tuple):
+        return [_values(item) for item in result]
+    return result.detach().clone() if isinstance(result, torch.Tensor) else result
+
+
+def _all_gather(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _follow_rank_0(tensors):
+    values = [[tensor.detach() for tensor in tensors]]
+    dist.broadcast_object_list(values, 0)
+    for tensor, value in zip(tensors, values[0], strict=True):
+        tensor.data.copy_(value)
