@@ -1,0 +1,57 @@
+"""Loss scaling. Stand-ins make the stock scaler right already; this one adds the settings, and needs no device."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from zeroshard._config import Config, GradScalerConfig
+from zeroshard._config.messages import show
+from zeroshard._engine.registry import ENGINES
+from zeroshard._errors import ConfigError
+
+
+class ShardedGradScaler(torch.amp.GradScaler):
+    """`torch.amp.GradScaler`, on the CPU too. An overflow on any rank makes all ranks skip the step.
+
+    A field that is given no value comes from the `grad_scaler` settings of the model that was last sharded for
+    training. They are looked up when the scaler is first used, so it may be made before `shard`.
+
+    Args:
+        config: A `GradScalerConfig`, a dict of its fields, or a `Config`.
+        **fields: Fields of `GradScalerConfig`, which override those of `config`.
+    """
+
+    def __init__(self, config: GradScalerConfig | Config | Mapping[str, Any] | None = None, **fields: Any) -> None:
+        if isinstance(config, Config):
+            config = config.grad_scaler
+        elif config is None or isinstance(config, Mapping):
+            config = GradScalerConfig.model_validate(config or {})
+        elif not isinstance(config, GradScalerConfig):
+            raise ConfigError(f"config: should be a GradScalerConfig, a Config or a dict; got {show(config)}.")
+        self._given = config.model_copy(update=fields).model_dump(exclude_none=True)
+
+    def __getattr__(self, name: str) -> Any:
+        """The first use of the base class's state is what sets it up."""
+        if "_given" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        given, assigned = vars(self).pop("_given"), dict(vars(self))
+        engines = sorted(dict.fromkeys(ENGINES.values()), key=lambda engine: bool(engine.optimizers))
+        inherited = engines[-1].config.grad_scaler.model_dump(exclude_none=True) if engines else {}
+        super().__init__(engines[-1].device.type if engines else "cpu", **{**inherited, **given})
+        vars(self).update(assigned)
+        return getattr(self, name)
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        self._start()
+        super().unscale_(optimizer)
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        self._start()
+        return super().step(optimizer, *args, **kwargs)
+
+    def _start(self) -> None:
+        """The base class makes its scale when it sees a loss, and a rank that has had no batch has seen none."""
+        if self.is_enabled() and self._scale is None:
+            self.scale(torch.zeros((), device=self._device))
