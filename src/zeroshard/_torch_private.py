@@ -30,17 +30,17 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     `torch.utils.swap_tensors` does the same, but refuses a tensor with a weak reference (nn.LSTM keeps one to each
     weight) or in a live graph.
     """
-    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(first, second)
     first.__class__, second.__class__ = second.__class__, first.__class__
-    # Both kinds of user's hooks live in what was traded.
+    # The object lists the user's hooks, but it is the contents that call them. Assigning connects the two.
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(second, name)) is not None:
+        if (hooks := getattr(first, name)) is not None:
             setattr(first, name, hooks)
 
 
 def count_as_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true of a subclass, as `nn.Parameter(tensor)` does for a new object."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def has_accumulation_hooks(parameter: Tensor) -> bool:
@@ -73,7 +73,7 @@ def in_backward() -> bool:
 
 def will_run(node: torch.autograd.graph.Node) -> bool:
     """Whether the running backward pass reaches `node`; without it an unused parameter would hold up its unit."""
-    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    return bool(torch._C._will_engine_execute_node(node))
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -84,7 +84,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
     def ended() -> None:
         # Re-entrant checkpointing runs a pass inside a node of another. That node is then still the current one.
-        outer = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        outer = torch._C._current_autograd_node()
         if outer is None:
             callback()
         else:
@@ -121,7 +121,7 @@ def serves_cpu(group: dist.ProcessGroup) -> bool:
     return torch.device("cpu") in group._device_types
 
 
-def store_of(group: dist.ProcessGroup) -> dist.Store:
+def store_of(group: dist.ProcessGroup) -> Any:
     """The key-value store through which the group met, so that ours needs no second address or port."""
     return dist.distributed_c10d._get_process_group_store(group)
 

@@ -94,7 +94,7 @@ def _equip(
         )
     engine = Engine(model, config, reducer, replicas, parameter_place, optimizer_place)
     idle = {
-        "Offloading to host memory does nothing, since the model is on the CPU. Set memory.offload_dir to use a disk.": (
+        "Offloading does nothing, since the model is on the CPU. Set memory.offload_dir to offload to a disk.": (
             (offloads_parameters(config) or offloads_optimizer(config)) and not engine.offloaded
         ),
         "memory.gradient_compression does nothing, since no gradient crosses a network.": (

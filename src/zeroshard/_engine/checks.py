@@ -1,7 +1,7 @@
 """What `shard` refuses, found before anything is changed."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 import torch
 from torch import nn
@@ -38,7 +38,7 @@ def check_model(model: nn.Module) -> None:
             reach = sum((size - 1) * stride for size, stride in zip(parameter.shape, parameter.stride(), strict=True))
             spans.append((parameter.data_ptr(), parameter.data_ptr() + (reach + 1) * parameter.itemsize, name))
     spans.sort()
-    for (_, end, first), (start, _, second) in zip(spans, spans[1:], strict=False):
+    for (_, end, first), (start, _, second) in pairwise(spans):
         if start < end:
             raise UnsupportedError(
                 f"{first} and {second} are two parameters over the same memory, and sharding would part them. "

@@ -155,7 +155,7 @@ class OptimizerState:
         states = {members[key]: state for key, state in state_dict["state"].items() if key in members}
         for member, state in states.items():
             for key, value in state.items():
-                if self.scope == "element" and getattr(value, "ndim", 0) and value.shape != member.shape:
+                if self.scope == "element" and isinstance(value, Tensor) and value.shape not in ((), member.shape):
                     raise ConfigError(f"The {key} of {member.name} has shape {list(value.shape)}, not {member.shape}.")
         with self.engine.meeting("optimizer.load_state_dict()", transfers=False):
             self.put_groups(state_dict["param_groups"], **{k: v for k, v in state_dict.items() if k != "param_groups"})
@@ -178,7 +178,7 @@ class OptimizerState:
                 for index, _, state in sorted((piece for answer in answers for piece in answer), key=lambda p: p[:2]):
                     pieces[unit.members[index]].append(state)
                 states.update({member: _join(member, parts) for member, parts in pieces.items()})
-        whole = {member.parameter: states[member] for member in groups if member in states}
+        whole: dict[Any, State] = {member.parameter: states[member] for member in groups if member in states}
         whole.update({key: value for key, value in self.pieces.items() if not isinstance(key, Tensor)})
         self.optimizer.state = defaultdict(dict, whole)
         try:

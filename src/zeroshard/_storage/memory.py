@@ -35,7 +35,7 @@ def carve(buffer: Tensor, offset: int, shape: Sequence[int], dtype: torch.dtype 
     dtype = dtype or buffer.dtype
     start = (buffer.storage_offset() + offset) * buffer.itemsize
     storage = buffer.untyped_storage()[start : start + math.prod(shape) * dtype.itemsize]
-    return torch.empty(0, dtype=dtype, device=buffer.device).set_(storage, 0, tuple(shape))
+    return torch.empty(0, dtype=dtype, device=buffer.device).set_(storage, 0, tuple(shape))  # type: ignore[call-overload, no-any-return]
 
 
 def trim_heap() -> None:

@@ -1,0 +1,77 @@
+"""What we rely on in PyTorch's private interfaces. A new release that changes one fails here first."""
+
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from zeroshard import _torch_private as private
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_the_callback_runs_once_after_the_outermost_backward(depth):
+    first, weight, events = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    first.register_hook(lambda _: events.append("first"))
+    weight.register_hook(lambda _: private.after_backward(lambda: events.append("end")))
+
+    def layer(x, depth):
+        return checkpoint(layer, x, depth - 1, use_reentrant=True) if depth else x * weight
+
+    layer(first * 2, depth).backward()
+    assert events == ["first", "end"]
+
+
+def test_a_pass_knows_which_parameters_it_will_reach():
+    used, unused = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    nodes, seen = [torch.autograd.graph.get_gradient_edge(p).node for p in (used, unused)], []
+    loss = used * 2
+    loss.register_hook(lambda _: seen.extend([private.in_backward(), *map(private.will_run, nodes)]))
+    loss.backward()
+    assert seen == [True, True, False]
+    assert not private.in_backward()
+
+
+def test_swapping_keeps_identity_weak_references_and_hooks():
+    parameter, seen = nn.Parameter(torch.zeros(2)), []
+    reference = weakref.ref(parameter)
+    parameter.register_hook(seen.append)
+    private.swap_contents(parameter, nn.Parameter(torch.ones(3)))
+    parameter.sum().backward()
+    assert reference() is parameter
+    assert parameter.tolist() == seen[0].tolist() == [1, 1, 1]
+
+
+def test_checkpointing_shows_as_saved_tensor_hooks():
+    seen = [private.saved_tensors_are_hooked()]
+    checkpoint(lambda x: seen.append(private.saved_tensors_are_hooked()) or x, torch.ones(1), use_reentrant=False)
+    assert seen == [False, True]
+
+
+def test_the_schema_names_what_is_written():
+    a, b = torch.ones(1), torch.ones(1)
+    aten = torch.ops.aten
+    assert [id(t) for t in private.written_arguments(aten.add.out, (a, a), {"out": b})] == [id(b)]
+    assert [id(t) for t in private.written_arguments(aten._foreach_mul_.List, ([a], [b]), {})] == [id(a)]
+    assert not list(private.written_arguments(aten.t.default, (a,), {}))
+
+
+def test_step_hooks_can_be_muted():
+    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("hook"))
+    with private.step_hooks_muted(optimizer):
+        optimizer.step()
+    private.with_step_hooks(lambda _: calls.append("step"))(optimizer)
+    assert calls == ["hook", "step"]
+
+
+def _count_a_collective():
+    before = private.collective_counts()
+    dist.all_reduce(torch.ones(1))
+    return {count - before[group] for group, count in private.collective_counts().items()} - {0}
+
+
+def test_collectives_are_counted(ranks):
+    assert ranks(2).run(_count_a_collective) == [{1}, {1}]
