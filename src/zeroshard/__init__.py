@@ -11,6 +11,8 @@ from zeroshard._errors import (
     UnsupportedError,
     ZeroShardError,
 )
+from zeroshard._scaler import ShardedGradScaler
+from zeroshard._stats import ZeroStats, defragment, stats
 
 __all__ = [
     "CheckpointError",
@@ -20,12 +22,16 @@ __all__ = [
     "MemoryOptimizationConfig",
     "OverlapConfig",
     "RankError",
+    "ShardedGradScaler",
     "StorageError",
     "UnsupportedError",
     "ZeroShardError",
     "ZeroStage",
+    "ZeroStats",
+    "defragment",
     "gathered",
     "lockstep",
     "shard",
     "skip_backward",
+    "stats",
 ]
