@@ -72,7 +72,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--text", type=Path, help="a UTF-8 text file to learn (default: Python's own documentation)")
     parser.add_argument("--stage", type=int, choices=(1, 2, 3), default=3)
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--checkpoints", type=Path, help="a folder to save into and resume from")
     parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
     args = parser.parse_args()
