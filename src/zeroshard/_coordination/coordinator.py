@@ -65,7 +65,8 @@ class Coordinator:
         self._lock = threading.RLock()
         self._asked = self._answered = self._meetings = 0
         self._unread: deque[Message] = deque()
-        self._baseline: dict[str, int] = {}
+        self._baseline: dict[str, int] = {}  # collectives that do not count as the user's
+        self._launching = threading.RLock()
         self._service: Service | None = None
 
         introductions: list[Any] = [(_host_identity(), secrets.token_hex(16))] * self.size
@@ -162,6 +163,15 @@ class Coordinator:
         """
         self._baseline = collective_counts()
 
+    @contextmanager
+    def launching(self) -> Iterator[None]:
+        """Collectives issued inside are not the user's, though on the user's group: they put no rank ahead."""
+        with self._launching, self.blame():
+            before = collective_counts()
+            yield
+            for group, count in collective_counts().items():
+                self._baseline[group] = self._baseline.get(group, 0) + count - before.get(group, 0)
+
     def drop(self, number: int) -> None:
         """This rank has no more use for a client. Safe in a finalizer."""
         if self._service is None:
@@ -203,7 +213,13 @@ class Coordinator:
             raise
 
     def _counts(self) -> dict[str, int]:
-        return {group: count - self._baseline.get(group, 0) for group, count in collective_counts().items()}
+        """The user's collectives. The service thread must not wait for a launch, and then knows of none."""
+        if not self._launching.acquire(blocking=False):
+            return {}
+        try:
+            return {group: count - self._baseline.get(group, 0) for group, count in collective_counts().items()}
+        finally:
+            self._launching.release()
 
     def _receive(self, timeout: float) -> Message:
         assert self._service is not None
