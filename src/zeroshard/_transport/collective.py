@@ -30,7 +30,7 @@ class CollectiveTransport(Transport):
 
     def gather(self, transfer: Transfer, shard: Tensor, out: Tensor | None) -> Pending:
         whole = self.pool.take(transfer.cuts[-1], transfer.dtype) if out is None else out
-        with self._beside_compute():
+        with self._beside_compute(), self.peers.coordinator.launching():
             own = self._place_own(transfer, shard, whole)
             if _equal(transfer):
                 works = [_all_gather(_real(whole), _real(own), self._group, async_op=True)]
@@ -47,14 +47,15 @@ class CollectiveTransport(Transport):
         whole = self.pool.take(transfer.cuts[-1], transfer.dtype).zero_() if buffer is None else buffer
         parts = ranges(whole, transfer.cuts)
         own = parts[self.rank]
-        if _equal(transfer):  # in place, which NCCL allows when the output is the rank's own range of the input
-            works = [_reduce_scatter(_real(own), _real(whole), group=self._group, async_op=True)]
-        else:
-            works = [
-                dist.reduce(_real(part), group=self._group, group_dst=rank, async_op=True)
-                for rank, part in enumerate(parts)
-                if part.numel()
-            ]
+        with self.peers.coordinator.launching():
+            if _equal(transfer):  # in place, which NCCL allows when the output is the rank's own range of the input
+                works = [_reduce_scatter(_real(own), _real(whole), group=self._group, async_op=True)]
+            else:
+                works = [
+                    dist.reduce(_real(part), group=self._group, group_dst=rank, async_op=True)
+                    for rank, part in enumerate(parts)
+                    if part.numel()
+                ]
         self.bytes_sent += whole.nbytes - own.nbytes
         return self._pending(works, whole, lambda: deliver([own]))
 
@@ -63,14 +64,15 @@ class CollectiveTransport(Transport):
         numel, askers = sizes[self.rank], sorted(transfer.askers)
         inbox = self.pool.take(numel * len(askers), transfer.dtype)
         outgoing = inbox.new_empty(0) if buffer is None else buffer
-        work = dist.all_to_all_single(
-            inbox,
-            outgoing,
-            [numel * (rank in askers) for rank in range(self.peers.size)],
-            [size * (buffer is not None) for size in sizes],
-            self._group,
-            async_op=True,
-        )
+        with self.peers.coordinator.launching():
+            work = dist.all_to_all_single(
+                inbox,
+                outgoing,
+                [numel * (rank in askers) for rank in range(self.peers.size)],
+                [size * (buffer is not None) for size in sizes],
+                self._group,
+                async_op=True,
+            )
         self.bytes_sent += max(outgoing.numel() - numel, 0) * outgoing.itemsize
         parts = dict(zip(askers, inbox.view(len(askers), numel), strict=True))
         order = sorted(askers, key=lambda rank: rank != self.rank)
