@@ -1,0 +1,14 @@
+"""Checkpoints, and export to ordinary weights. docs/checkpoints.md describes the format.
+
+piece     The range of a flattened weight, or of its optimizer state, that one rank owned when it saved.
+run       Any range that a loading rank needs, as parts of pieces.
+manifest  The file that lists all others. A checkpoint exists from the moment at which it is renamed into place.
+token     The random number in the names of one save's files.
+"""
+
+from zeroshard._checkpoint.description import Description, describe
+from zeroshard._checkpoint.exporting import export
+from zeroshard._checkpoint.loading import load
+from zeroshard._checkpoint.saving import latest, save
+
+__all__ = ["Description", "describe", "export", "latest", "load", "save"]

@@ -1,0 +1,189 @@
+"""`export`: ordinary safetensors weights, named and indexed as Hugging Face's libraries expect."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from zeroshard._checkpoint import background
+from zeroshard._checkpoint.folders import StrPath, as_folder, sync
+from zeroshard._checkpoint.holdings import Held, Holdings
+from zeroshard._checkpoint.manifest import Weight
+from zeroshard._checkpoint.reader import Progress, Reader, counting
+from zeroshard._checkpoint.team import Team
+from zeroshard._checkpoint.tensor_file import CODES, DTYPES, Advance, Outgoing, TensorFile, naming, write_file
+from zeroshard._checkpoint.trees import unpack
+from zeroshard._errors import CheckpointError, ConfigError
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_EXPORTED = re.compile(r"model(-[0-9]{5,}-of-[0-9]{5,})?\.safetensors|model\.safetensors\.index\.json")
+_PARTIAL = re.compile(r"zeroshard-export-.+\.partial")
+_MARK = {"writer": "zeroshard"}  # tells an earlier export's files from other people's
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+
+
+def export(
+    source: nn.Module | StrPath,
+    directory: StrPath,
+    *,
+    dtype: torch.dtype | str | None = None,
+    trainable_only: bool = False,
+    max_file_size: int = 5_000_000_000,
+    progress: Progress | None = None,
+) -> list[Path]:
+    """Write a model's weights as ordinary safetensors, and return the files' paths.
+
+    Args:
+        source: A sharded model, for which all ranks must call and rank 0 writes; or a checkpoint's path, for which
+            one process does.
+        directory: Gets `model.safetensors`, or numbered files and their index. An earlier export there is replaced.
+        dtype: Cast floating-point tensors to this, such as `torch.bfloat16` or "bf16".
+        trainable_only: Leave out frozen parameters, which are then neither gathered nor read, and buffers.
+        max_file_size: The most bytes of tensors in one file. A larger tensor gets a file of its own.
+        progress: Called with the bytes done so far and in all, in the process that writes.
+    """
+    if type(max_file_size) is not int or max_file_size < 1:
+        raise ConfigError(f"max_file_size must be a number of bytes, at least 1, not {max_file_size!r}.")
+    job = _Job(as_folder(directory, "directory"), _floating(dtype), trainable_only, max_file_size)
+    if isinstance(source, nn.Module):
+        holdings = Holdings(source)
+        team = Team(holdings.engine, "export()")
+        with holdings.meeting("export()"):
+            holdings.absorb()
+            weights = [(held.record(), partial(_whole, held)) for held in holdings.weights]
+            files = job.divide(weights, holdings.others)
+            return job.write(files, team, counting(progress, _size(files)))
+    background.wait()
+    reader = Reader(as_folder(source, "source"))
+    names = reader.names("model")
+    reader.check_sizes(names)
+    weights = [(weight, partial(_read, reader, weight)) for weight in reader.manifest.weights]
+    files = job.divide(weights, unpack(reader.file("model", 0), "state_dict"))
+    advance = counting(progress, _size(files) + sum(reader.manifest.files[name].size for name in names))
+    reader.verify(names, advance)
+    return job.write(files, Team(None, "export()"), advance)
+
+
+@dataclass(frozen=True)
+class _Job:
+    directory: Path
+    dtype: torch.dtype | None
+    trainable_only: bool
+    max_file_size: int
+
+    def divide(
+        self, weights: "list[tuple[Weight, partial[Tensor]]]", others: dict[str, object]
+    ) -> dict[str, list[Outgoing]]:
+        """The files by name. A tied weight goes in once, under its first name."""
+        tensors = [
+            self._outgoing(weight.name, DTYPES[weight.dtype], tuple(weight.shape), fetch)
+            for weight, fetch in weights
+            if weight.kind == "trainable" or not self.trainable_only
+        ]
+        for name, value in others.items():
+            if isinstance(value, Tensor) and not self.trainable_only:
+                tensors.append(self._outgoing(name, value.dtype, tuple(value.shape), value.detach))
+        if not tensors:
+            raise CheckpointError(f"There are no {'trainable ' * self.trainable_only}weights to export.")
+        files: list[list[Outgoing]] = []
+        size = 0
+        for tensor in tensors:
+            if not files or size + tensor.nbytes > self.max_file_size:
+                files.append([])
+                size = 0
+            files[-1].append(tensor)
+            size += tensor.nbytes
+        if len(files) == 1:
+            return {_SINGLE: files[0]}
+        return {f"model-{number:05}-of-{len(files):05}.safetensors": own for number, own in enumerate(files, 1)}
+
+    def write(self, files: dict[str, list[Outgoing]], team: Team, advance: Advance) -> list[Path]:
+        """Rank 0 reads a tensor at a time, as any rank may alone, while the others wait and serve it."""
+        names = [*files, _INDEX] if len(files) > 1 else [*files]
+
+        def write_one(name: str) -> None:
+            write_file(self._partial(name), files[name], {"format": "pt", **_MARK}, advance)
+
+        team.first(lambda: self._begin(names))
+        try:
+            for name in files:
+                team.first(partial(write_one, name))
+            team.first(lambda: self._publish(files, names))
+        finally:
+            if team.rank == 0:
+                self._drop_partials()
+        return [self.directory / name for name in names]
+
+    def _outgoing(self, name: str, dtype: torch.dtype, shape: tuple[int, ...], fetch: Callable[[], Tensor]) -> Outgoing:
+        if dtype not in CODES:
+            raise CheckpointError(f"{name} is {dtype}, which safetensors cannot hold.")
+        cast = self.dtype if self.dtype is not None and dtype.is_floating_point else dtype
+        return Outgoing(name, cast, shape, lambda: nullcontext(fetch()))
+
+    def _partial(self, name: str) -> Path:
+        return self.directory / f"zeroshard-export-{name}.partial"
+
+    def _begin(self, names: list[str]) -> None:
+        with naming(self.directory, "write to"):
+            self.directory.mkdir(parents=True, exist_ok=True)
+            for path in self._earlier():
+                if not _is_ours(path) and (path.name in names or path.name in (_SINGLE, _INDEX)):
+                    raise CheckpointError(f"{path} was not written by export(). Move it, or export to another folder.")
+        self._drop_partials()
+
+    def _publish(self, files: dict[str, list[Outgoing]], names: list[str]) -> None:
+        """The old index goes first and the new one comes last, so a reader never finds a mix of two exports."""
+        with naming(self.directory, "write to"):
+            if _INDEX in names:
+                places = {tensor.key: name for name, tensors in files.items() for tensor in tensors}
+                with self._partial(_INDEX).open("x") as file:
+                    json.dump({"metadata": {"total_size": _size(files), **_MARK}, "weight_map": places}, file, indent=2)
+                    file.flush()
+                    os.fsync(file.fileno())
+            for path in sorted(filter(_is_ours, self._earlier()), key=lambda path: path.name != _INDEX):
+                if not (path.name == _SINGLE and _SINGLE in names):
+                    path.unlink()
+            for name in names:
+                os.replace(self._partial(name), self.directory / name)
+            sync(self.directory)
+
+    def _earlier(self) -> list[Path]:
+        return [path for path in self.directory.iterdir() if _EXPORTED.fullmatch(path.name)]
+
+    def _drop_partials(self) -> None:
+        with suppress(OSError):
+            for name in filter(_PARTIAL.fullmatch, os.listdir(self.directory)):
+                os.unlink(self.directory / name)
+
+
+def _floating(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    found = DTYPES.get(_SHORT_NAMES.get(dtype, dtype)) if isinstance(dtype, str) else dtype
+    if dtype is not None and not (isinstance(found, torch.dtype) and found.is_floating_point and found in CODES):
+        raise ConfigError(f'dtype must be a floating-point dtype, such as torch.bfloat16 or "bf16", not {dtype!r}.')
+    return found
+
+
+def _whole(held: Held) -> Tensor:
+    return held.member.unit.engine.exact_copy(held.member) if held.member else held.tensor
+
+
+def _read(reader: Reader, weight: Weight) -> Tensor:
+    return reader.values(weight, 0, weight.numel).read(weight.shape)
+
+
+def _size(files: dict[str, list[Outgoing]]) -> int:
+    return sum(tensor.nbytes for tensors in files.values() for tensor in tensors)
+
+
+def _is_ours(path: Path) -> bool:
+    with suppress(CheckpointError, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        metadata = json.loads(path.read_bytes())["metadata"] if path.name == _INDEX else TensorFile(path).metadata
+        return bool(_MARK.items() <= metadata.items())
+    return False

@@ -1,0 +1,161 @@
+"""The manifest: which files make a checkpoint, and which rank's file holds which range of each weight."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import xxhash
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from zeroshard._checkpoint.tensor_file import DTYPES, naming
+from zeroshard._errors import CheckpointError
+
+MANIFEST = "zeroshard-manifest.json"
+FORMAT = "zeroshard-checkpoint"
+VERSION = 1
+LARGEST_MANIFEST = 1 << 25
+
+Role = Literal["model", "optimizer", "rank"]
+
+# Each save draws a token for its files' names, so it never writes over those of the checkpoint that it replaces.
+DATA_FILE = re.compile(r"zeroshard-(?P<token>[0-9a-f]{16})-(?P<role>model|optimizer|rank)-[0-9]{5,9}\.safetensors")
+DRAFT_FILE = re.compile(r"zeroshard-[0-9a-f]{16}\.draft")
+
+
+def data_name(token: str, role: Role, rank: int) -> str:
+    return f"zeroshard-{token}-{role}-{rank:05}.safetensors"
+
+
+def draft_name(token: str) -> str:
+    return f"zeroshard-{token}.draft"
+
+
+def _known_dtype(name: str) -> str:
+    if name not in DTYPES:
+        raise ValueError(f"{name[:40]!r} is not a dtype")
+    return name
+
+
+def _printable(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError(f"{name[:80]!r} is not a name")
+    return name
+
+
+_Count = Annotated[int, Field(ge=0, lt=1 << 63, strict=True)]
+_Dtype = Annotated[str, AfterValidator(_known_dtype)]
+_Name = Annotated[str, AfterValidator(_printable)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class File(_Record):
+    size: _Count
+    xxh3_128: str
+
+
+class Weight(_Record):
+    """A parameter or a buffer."""
+
+    names: Annotated[list[_Name], Field(min_length=1, fail_fast=True)]  # more than one if it is tied
+    shape: Annotated[list[_Count], Field(max_length=64)]
+    dtype: _Dtype  # as `state_dict()` gives it
+    stored_as: _Dtype  # narrower for a frozen parameter under `precision`
+    kind: Literal["trainable", "frozen", "buffer"]
+    # The rank, start and stop of each range of the flattened tensor, in order.
+    pieces: Annotated[list[tuple[_Count, _Count, _Count]], Field(min_length=1, fail_fast=True)]
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @model_validator(mode="after")
+    def _pieces_tile(self) -> Self:
+        starts, stops = [start for _, start, _ in self.pieces], [stop for _, _, stop in self.pieces]
+        if [*starts, self.numel] != [0, *stops] or starts != sorted(starts) or starts[-1] > stops[-1]:
+            raise ValueError(f"the pieces of {self.name} do not make up its shape")
+        return self
+
+
+class Manifest(_Record):
+    token: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
+    saved_at_ns: _Count
+    ranks: Annotated[_Count, Field(ge=1)]
+    steps: _Count
+    optimizers: Annotated[list[_Name], Field(fail_fast=True)]  # their classes
+    files: dict[str, File]
+    weights: Annotated[list[Weight], Field(fail_fast=True)]
+
+    @model_validator(mode="after")
+    def _files_fit(self) -> Self:
+        for name in self.files:
+            if not DATA_FILE.fullmatch(name):
+                raise ValueError(f"{name[:200]!r} is not a checkpoint's file inside its folder")
+        owners = {0, *(rank for weight in self.weights for rank, _, _ in weight.pieces)}
+        roles: list[Role] = ["model", "optimizer"] if self.optimizers else ["model"]
+        needed = [data_name(self.token, "rank", rank) for rank in range(min(self.ranks, len(self.files) + 1))]
+        for name in (*needed, *(data_name(self.token, role, rank) for role in roles for rank in owners)):
+            if name not in self.files:
+                raise ValueError(f"it does not list {name}")
+        names = [name for weight in self.weights for name in weight.names]
+        if len(names) != len(set(names)):
+            raise ValueError("it lists a weight twice")
+        return self
+
+    def encode(self) -> bytes:
+        body = {"format": FORMAT, "version": VERSION, **self.model_dump(mode="json")}
+        text = json.dumps({**body, "xxh3_128": _checksum(body)}, separators=(",", ":")).encode()
+        if len(text) > LARGEST_MANIFEST:
+            raise CheckpointError(f"The model has too many tensors: its manifest would pass {LARGEST_MANIFEST} bytes.")
+        return text
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    with naming(path, "read"):
+        if not path.is_file():
+            raise CheckpointError(
+                f"There is no checkpoint at {folder}: {MANIFEST} is missing. Pass the path that was given to save(); "
+                "latest() finds the newest checkpoint in a folder of them."
+            )
+        with path.open("rb") as file:
+            text = file.read(min(path.stat().st_size + (1 << 20), LARGEST_MANIFEST) + 1)
+    try:
+        return _parse(text, path)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        place = f" at {'.'.join(map(str, first['loc']))[:200]!r}" if first["loc"] else ""
+        reason = first["msg"].removeprefix("Value error, ")[:400] + place
+    except (ValueError, RecursionError) as error:
+        reason = str(error)[:400]
+    raise CheckpointError(f"{path} is damaged: {reason}. Use another checkpoint.")
+
+
+def _parse(text: bytes, path: Path) -> Manifest:
+    if len(text) > LARGEST_MANIFEST:
+        raise ValueError(f"it is larger than a manifest may be, {LARGEST_MANIFEST} bytes")
+    body = json.loads(text)
+    if not isinstance(body, dict) or body.get("format") != FORMAT or type(body.get("version")) is not int:
+        raise ValueError("it is not a zeroshard manifest")
+    if body["version"] > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {body['version']}, newer than this zeroshard's {VERSION}. Upgrade zeroshard."
+        )
+    checksum = body.pop("xxh3_128", None)
+    manifest = Manifest.model_validate({key: body[key] for key in body.keys() - {"format", "version"}})
+    if checksum != _checksum(body):
+        raise ValueError("its checksum does not match its contents")
+    return manifest
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    """Of the contents and not the bytes, so that line ends and indentation do not count."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())

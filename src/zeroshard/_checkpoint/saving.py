@@ -1,0 +1,218 @@
+"""`save`, and `latest` to find what it saved."""
+
+import os
+import secrets
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from zeroshard._checkpoint import background, folders, randomness
+from zeroshard._checkpoint.folders import StrPath, as_folder
+from zeroshard._checkpoint.holdings import Holdings, Optimizers, resting
+from zeroshard._checkpoint.manifest import File, Manifest, Role, Weight, data_name, draft_name
+from zeroshard._checkpoint.team import BackgroundTeam, Team
+from zeroshard._checkpoint.tensor_file import Outgoing, write_file
+from zeroshard._checkpoint.trees import Packer
+from zeroshard._errors import CheckpointError, ConfigError
+from zeroshard._storage import allocate
+
+_VISIBLE_WITHIN_SECS = 3.0  # a network file system may take a moment to show another host's new folder
+_ALIGNMENT_BYTES = 64
+
+
+@overload
+def save(
+    path: StrPath,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    blocking: Literal[True] = True,
+    *,
+    keep: int | None = None,
+) -> None: ...
+
+
+@overload
+def save(
+    path: StrPath,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    blocking: bool = True,
+    *,
+    keep: int | None = None,
+) -> Future[Path] | None: ...
+
+
+def save(
+    path: StrPath,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    blocking: bool = True,
+    *,
+    keep: int | None = None,
+) -> Future[Path] | None:
+    """Write a checkpoint. All ranks must call it. Whatever happens, `path` holds the whole old one or the whole new.
+
+    Args:
+        path: A folder that all ranks can see. Other files in it are left alone.
+        model: A sharded model, or a plain one in a single process.
+        optimizer: One optimizer, a list of them, or None.
+        extra: Anything made of tensors, arrays, numbers, strings and containers, such as a scheduler's
+            `state_dict()`. It may differ by rank.
+        blocking: If false, copy the state to host memory, and return a future of the path while it is written.
+        keep: Afterwards, keep only this many of the newest checkpoints among `path` and its siblings.
+    """
+    folder = as_folder(path, "path")
+    if keep is not None and (type(keep) is not int or keep < 1):
+        raise ConfigError(f"keep must be a whole number of at least 1, or None, not {keep!r}.")
+    holdings = Holdings(model, optimizer)
+    engine = holdings.engine
+    if engine is None and dist.is_initialized() and dist.get_world_size() > 1:
+        raise ConfigError(f"This {type(model).__name__} has not been through shard(), so its ranks cannot save as one.")
+    team, coordinator = Team(engine, "save()"), engine and engine.coordinator
+    complaint = background.collect(coordinator)
+    with holdings.meeting("save()"):
+        call = [str(folder), f"{len(holdings.optimizers)} optimizers", f"blocking={bool(blocking)}"]
+        notes = team.each(lambda: [secrets.token_hex(8), call, complaint])
+        _check_calls([call for _, call, _ in notes], [complaint for _, _, complaint in notes])
+        job = _Job(folder, notes[0][0], keep)
+        team.each(lambda: job.prepare(holdings, extra, team, snapshot=not blocking))
+        job.begin(team)
+        if blocking:
+            job.finish(team)
+            return None
+    return background.start(folder, coordinator, partial(job.finish, BackgroundTeam(engine, "save()", job.token)))
+
+
+def latest(folder: StrPath) -> Path | None:
+    """The most recently saved whole checkpoint directly inside `folder`, or None. Waits for non-blocking saves."""
+    parent = as_folder(folder, "folder")
+    background.wait()
+    found = folders.checkpoints_in(parent)
+    return Path(os.path.expanduser(folder), found[-1].name) if found else None
+
+
+@dataclass
+class _Job:
+    """One rank's part in one save. After `prepare` with a snapshot it refers to nothing that training changes."""
+
+    folder: Path
+    token: str
+    keep: int | None
+
+    def prepare(self, holdings: Holdings, extra: Any, team: Team, *, snapshot: bool) -> None:
+        holdings.absorb()
+        contents = _contents(holdings, extra, team.rank)
+        self._contents = {role: _snapshot(tensors) for role, tensors in contents.items()} if snapshot else contents
+        self._weights: list[Weight] = [held.record() for held in holdings.weights] if team.rank == 0 else []
+        self._optimizers = [held.kind for held in holdings.optimizers]
+        self._steps = holdings.engine.steps if holdings.engine else 0
+
+    def begin(self, team: Team) -> None:
+        team.first(lambda: folders.begin(self.folder, self.token))
+        try:
+            team.each(lambda: self._see_draft(team.rank))
+        except CheckpointError:
+            team.first(lambda: folders.sweep(self.folder))
+            raise
+
+    def finish(self, team: Team) -> None:
+        try:
+            written = team.each(lambda: self._write(team.rank))
+        except CheckpointError:
+            team.first(lambda: folders.sweep(self.folder))
+            raise
+        finally:
+            self._contents = {}
+        team.first(lambda: self._commit(written, team.size))
+
+    def _see_draft(self, rank: int) -> None:
+        deadline = time.monotonic() + _VISIBLE_WITHIN_SECS
+        while not os.path.exists(self.folder / draft_name(self.token)):
+            if time.monotonic() > deadline:
+                raise CheckpointError(
+                    f"Rank {rank} cannot see the file that rank 0 made in {self.folder}, so their hosts share no file "
+                    "system there. Save to a folder that all hosts have mounted."
+                )
+            time.sleep(0.1)
+            for parent in reversed(self.folder.parents):
+                with suppress(OSError):
+                    os.listdir(parent)  # makes NFS forget that a name was missing
+
+    def _write(self, rank: int) -> dict[str, tuple[int, str]]:
+        names = {data_name(self.token, role, rank): tensors for role, tensors in self._contents.items()}
+        return {name: write_file(self.folder / name, tensors, {}) for name, tensors in names.items()}
+
+    def _commit(self, written: list[dict[str, tuple[int, str]]], ranks: int) -> None:
+        try:
+            manifest = Manifest(
+                token=self.token,
+                saved_at_ns=time.time_ns(),
+                ranks=ranks,
+                steps=self._steps,
+                optimizers=self._optimizers,
+                files={name: File(size=size, xxh3_128=sum) for own in written for name, (size, sum) in own.items()},
+                weights=self._weights,
+            )
+            folders.commit(self.folder, manifest)
+        finally:
+            folders.sweep(self.folder)
+        if self.keep is not None:
+            folders.prune(self.folder, self.keep)
+
+
+def _check_calls(calls: list[list[str]], complaints: list[str | None]) -> None:
+    if all(complaints):  # it is enough that one rank has asked its future
+        raise CheckpointError(f"{complaints[0]} This save was not begun; call save() again to retry.")
+    for rank, call in enumerate(calls):
+        for ours, theirs in zip(calls[0], call, strict=True):
+            if ours != theirs:
+                raise CheckpointError(f"All ranks must save alike, but rank 0 has {ours} and rank {rank} {theirs}.")
+
+
+def _contents(holdings: Holdings, extra: Any, rank: int) -> dict[Role, list[Outgoing]]:
+    contents: dict[Role, list[Outgoing]] = {
+        "rank": Packer().finish({"extra": extra, "random": randomness.capture(holdings.device)})
+    }
+    own = dict.fromkeys(held for held in holdings.weights if held.is_written_by(rank))
+    if rank and not own:
+        return contents
+    others = Packer().finish({"state_dict": holdings.others}) if rank == 0 else []
+    contents["model"] = [*(held.piece() for held in own), *others]
+    if holdings.optimizers:
+        states = [
+            {
+                held.name: state
+                for group in each.groups
+                for held in group
+                if held in own and (state := each.optimizer.state.get(held.tensor))
+            }
+            for each in holdings.optimizers
+        ]
+        settings = [each.settings() for each in holdings.optimizers] if rank == 0 else None
+        packer = Packer(partial(resting, holdings.engine.optimizer_place)) if holdings.engine else Packer()
+        contents["optimizer"] = packer.finish({"state": states, "optimizer": settings})
+    return contents
+
+
+def _snapshot(tensors: list[Outgoing]) -> list[Outgoing]:
+    """Copies in one block of host memory, which is quick to touch and goes back to the system afterwards."""
+    sizes = [-(-tensor.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for tensor in tensors]
+    copies = []
+    for outgoing, room in zip(
+        tensors, allocate(sum(sizes), torch.uint8, torch.device("cpu")).split(sizes), strict=True
+    ):
+        with outgoing.lend() as tensor:
+            copy = room[: outgoing.nbytes].view(outgoing.dtype).view(outgoing.shape).copy_(tensor)
+        copies.append(Outgoing.of(outgoing.key, copy))
+    return copies

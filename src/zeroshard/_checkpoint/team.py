@@ -1,0 +1,87 @@
+"""The ranks of one save, load or export, and how a failure on one becomes the same error on all."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from zeroshard._engine import Engine
+from zeroshard._errors import CheckpointError, RankError
+from zeroshard._torch_private import store_of
+
+_POLL_SECS = 0.02
+
+_Report = list[Any]  # the text of a failure or None, and a result
+
+
+class Team:
+    """Talks through the coordinator, so it is for the user's thread. Without an engine it is one process."""
+
+    def __init__(self, engine: Engine | None, call: str) -> None:
+        self._coordinator = engine.coordinator if engine else None
+        self._timeout = engine.config.overlap.sync_timeout_secs if engine else 0.0
+        self._call = call
+        self.rank, self.size = (engine.coordinator.rank, engine.coordinator.size) if engine else (0, 1)
+
+    def each(self, action: Callable[[], Any]) -> list[Any]:
+        """Run `action` on every rank, and return the results, which JSON must be able to hold."""
+        cause, report = None, [None, None]
+        try:
+            report[1] = action()
+        except RankError:
+            raise
+        except CheckpointError as error:
+            cause, report = error, [str(error), None]
+        except Exception as error:
+            cause, report = error, [f"{self._call} failed with {type(error).__name__}: {error}", None]
+        reports = self._trade(report) if self.size > 1 else [report]
+        for failure, _ in reports:
+            if failure is not None:
+                raise CheckpointError(failure) from cause
+        return [result for _, result in reports]
+
+    def first(self, action: Callable[[], Any]) -> Any:
+        """Run `action` on rank 0 while the others wait. All get its result."""
+        return self.each(action if self.rank == 0 else lambda: None)[0]
+
+    def _trade(self, report: _Report) -> list[_Report]:
+        assert self._coordinator is not None
+        return self._coordinator.meet(self._call, report, timeout=self._timeout)
+
+
+class BackgroundTeam(Team):
+    """Talks through the process group's store, which any thread may use. Only rank 0 gets the results."""
+
+    def __init__(self, engine: Engine | None, call: str, token: str) -> None:
+        super().__init__(engine, call)
+        self._round = 0
+        if engine is not None:
+            self._store = dist.PrefixStore(f"zeroshard/save/{token}", store_of(engine.coordinator.group))
+
+    def _trade(self, report: _Report) -> list[_Report]:
+        self._round += 1
+        deadline, others = time.monotonic() + self._timeout, range(1, self.size)
+        if self.rank:
+            self._store.set(f"{self._round}/from/{self.rank}", json.dumps(report))
+            return [self._take(f"{self._round}/to/{self.rank}", 0, deadline + self._timeout)]
+        reports = [report, *(self._take(f"{self._round}/from/{rank}", rank, deadline) for rank in others)]
+        failure = next((failure for failure, _ in reports if failure is not None), None)
+        for rank in others:
+            self._store.set(f"{self._round}/to/{rank}", json.dumps([failure, None]))
+        return reports
+
+    def _take(self, key: str, sender: int, deadline: float) -> _Report:
+        """It polls, since a blocking wait would hold the store's one connection against the user's thread."""
+        assert self._coordinator is not None
+        while not self._store.check([key]):
+            if (failure := getattr(self._coordinator, "failure", None)) is not None:
+                raise RankError(failure)
+            if time.monotonic() > deadline:
+                late = f"Rank {self._coordinator.names[sender]} has not done its part of {self._call} in time."
+                return [f"{late} If the disk is that slow, raise overlap.sync_timeout_secs.", None]
+            time.sleep(_POLL_SECS)
+        report: _Report = json.loads(self._store.get(key))
+        self._store.delete_key(key)
+        return report

@@ -1,0 +1,200 @@
+"""Safetensors files, written and read a range at a time. The library's writer needs all tensors in memory at once."""
+
+import ctypes
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from zeroshard._errors import CheckpointError
+
+Advance = Callable[[int], None]  # told of each run of bytes that has been dealt with
+
+CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+_LARGEST_HEADER = 100_000_000  # the safetensors format's own limit
+_CHUNK_BYTES = 1 << 20  # stays in the processor's cache between the copy and the checksum
+_DEVICE_CHUNK_BYTES = 1 << 24
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def ignore(_: int) -> None:
+    """The `Advance` of a caller that shows no progress."""
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """A tensor to be written. It need only exist, or be resident, inside `lend`."""
+
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    lend: Callable[[], AbstractContextManager[Tensor]]
+
+    @classmethod
+    def of(cls, key: str, tensor: Tensor) -> "Outgoing":
+        return cls(key, tensor.dtype, tuple(tensor.shape), lambda: nullcontext(tensor))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def write_file(
+    path: Path, tensors: Sequence[Outgoing], metadata: dict[str, str], advance: Advance = ignore
+) -> tuple[int, str]:
+    """Write a new file through to the disk. Returns its size and checksum."""
+    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # which aligns them all
+    header, checksum = _header(tensors, metadata), xxhash.xxh3_128()
+    with naming(path, "write"), path.open("xb") as file:
+        file.write(header)
+        checksum.update(header)
+        for outgoing in tensors:
+            with outgoing.lend() as tensor:
+                for chunk in _chunks(tensor.detach().reshape(-1)):
+                    data = _memory(chunk.to("cpu", outgoing.dtype).resolve_conj().resolve_neg().contiguous())
+                    file.write(data)
+                    checksum.update(data)
+                    advance(len(data))
+        file.flush()
+        os.fsync(file.fileno())
+        return file.tell(), checksum.hexdigest()
+
+
+def checksum_of(path: Path, advance: Advance = ignore) -> str:
+    checksum, buffer = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK_BYTES))
+    with naming(path, "read"), path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            checksum.update(buffer[:count])
+            advance(count)
+    return checksum.hexdigest()
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file, not yet read."""
+
+    path: Path
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self) -> Tensor:
+        values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.read_into(values.view(-1))
+        return values
+
+    def read_into(self, out: Tensor, start: int = 0) -> None:
+        """Fill a flat, contiguous tensor of any dtype and device with the elements from `start` on."""
+        direct = out.is_cpu and out.dtype == self.dtype
+        with naming(self.path, "read"), self.path.open("rb") as file:
+            file.seek(self.offset + start * self.dtype.itemsize)
+            for chunk in _chunks(out):
+                landing = chunk if direct else torch.empty_like(chunk, dtype=self.dtype, device="cpu")
+                if file.readinto(_memory(landing)) != landing.nbytes:
+                    raise CheckpointError(f"{self.path} was cut short while it was being read.")
+                if not direct:
+                    chunk.copy_(landing)
+
+
+class TensorFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with naming(path, "read"), path.open("rb") as file:
+            self._size = os.fstat(file.fileno()).st_size
+            length = int.from_bytes(file.read(8), "little")
+            self._data = 8 + length
+            with understanding(path):
+                if length > _LARGEST_HEADER or self._data > self._size:
+                    raise ValueError("it is not a safetensors file")
+                self._header: dict[str, Any] = json.loads(file.read(length))
+                self.metadata = dict(self._header.get("__metadata__") or {})
+
+    def find(self, key: str, dtype: torch.dtype, shape: Sequence[int] | None = None) -> Stored:
+        """The tensor under `key`, which must have the bytes that `dtype` and `shape` call for."""
+        with understanding(self.path):
+            start, stop = self._header[key]["data_offsets"]
+            shape = [(stop - start) // dtype.itemsize] if shape is None else shape
+            if not all(type(number) is int and 0 <= number < 1 << 62 for number in (start, stop, *shape)):
+                raise ValueError(f"{key!r} has an impossible shape or place")
+            if stop - start != math.prod(shape) * dtype.itemsize or self._data + stop > self._size:
+                raise ValueError(f"{key!r} has the wrong size")
+            if self._header[key]["dtype"] != CODES.get(dtype, "U8"):
+                raise ValueError(f"{key!r} has the wrong dtype")
+        return Stored(self.path, self._data + start, dtype, tuple(shape))
+
+
+@contextmanager
+def naming(path: Path, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"Cannot {verb} {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def understanding(path: Path) -> Iterator[None]:
+    """For code that takes a file's contents to be what they should be."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise CheckpointError(f"{path} is damaged: {repr(error)[:300]}. Use another checkpoint.") from error
+
+
+def _header(tensors: Sequence[Outgoing], metadata: dict[str, str]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    offset = 0
+    for tensor in tensors:
+        code, shape = (CODES[tensor.dtype], tensor.shape) if tensor.dtype in CODES else ("U8", (tensor.nbytes,))
+        entries[tensor.key] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + tensor.nbytes]}
+        offset += tensor.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise CheckpointError(f"{len(tensors)} tensors are too many for one safetensors file. Stack the small ones.")
+    return len(text).to_bytes(8, "little") + text
+
+
+def _chunks(flat: Tensor) -> Iterator[Tensor]:
+    step = (_CHUNK_BYTES if flat.is_cpu else _DEVICE_CHUNK_BYTES) // flat.itemsize
+    return (flat[start : start + step] for start in range(0, flat.numel(), step))
+
+
+def _memory(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor. `numpy()` would forbid resizing the user's tensor for good."""
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    vars(memory)["owner"] = tensor
+    return memoryview(memory)
