@@ -14,6 +14,7 @@ from zeroshard._api.launch import choose_device, join_group
 from zeroshard._config import Config, resolve
 from zeroshard._coordination import coordinator_for
 from zeroshard._engine import assemble, check_model
+from zeroshard._lazy import Loader, Weights, drop_placeholders, is_lazy
 from zeroshard._plan import Scope, Selection
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -27,7 +28,7 @@ def shard(
     *,
     units: Selection | None = None,
     keep_fp32: Selection | None = None,
-    weights: str | os.PathLike[str] | None = None,
+    weights: Weights | None = None,
     device: torch.device | str | int | None = None,
     process_group: dist.ProcessGroup | None = None,
     optimizer_scope: Scope | None = None,
@@ -41,7 +42,8 @@ def shard(
         config: A `Config`, a dict of its fields, or the path of a config file.
         units: Modules or module classes whose parameters are gathered together. The rest is split automatically.
         keep_fp32: Modules or module classes that `precision` leaves in fp32.
-        weights: A safetensors file or folder to load straight into the shards.
+        weights: A safetensors file or folder, or a dict of tensors or safetensors slices, to load straight into the
+            shards. It must hold all that `state_dict()` does.
         device: Where this rank computes. By default, where the model is.
         process_group: The ranks to train on. By default all; the group is started if there is none.
         optimizer_scope: For an optimizer from outside `torch.optim`: "element" if it updates each element on its own,
@@ -49,13 +51,16 @@ def shard(
         **settings: Fields of `Config`, which override those of `config`.
     """
     config = resolve(config, settings)
+    if isinstance(model, nn.Module):
+        drop_placeholders(model)
     check_model(model)
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
-    device = choose_device(model, device, process_group, unplaced=any(p.is_meta for p in model.parameters()))
+    device = choose_device(model, device, process_group, unplaced=is_lazy(model))
     coordinator = coordinator_for(join_group(process_group, device))
     if coordinator.clients:
         gc.collect()  # a model that was dropped is part of cycles, and should make room for this one
-    assemble(
+    loader = Loader(model, weights, config, coordinator)
+    engine = assemble(
         model,
         optimizers,
         config,
@@ -64,5 +69,7 @@ def shard(
         units=units,
         keep_fp32=keep_fp32,
         optimizer_scope=optimizer_scope,
+        loaded_later=loader.before_sharding(),
     )
+    loader.after_sharding(engine)
     return model, optimizer

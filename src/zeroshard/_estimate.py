@@ -1,0 +1,171 @@
+"""What a rank will hold, from the engine's own plan. Nothing is allocated, and no process group is needed."""
+
+import dataclasses
+import inspect
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from zeroshard._config import Config, offloads_optimizer, offloads_parameters, resolve
+from zeroshard._config.messages import show
+from zeroshard._errors import ConfigError
+from zeroshard._plan import Layout, Scope, Selection, make_plan, scope_of
+
+_MOST_RANKS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on the fullest rank, between steps. The fields mean what those of `ZeroStats` do."""
+
+    param_bytes: int
+    grad_bytes: int
+    optimizer_bytes: int
+    buffer_bytes: int
+    """The modules' buffers, and an allowance for transfer buffers: how many are in flight depends on the link."""
+    offloaded_bytes: int
+
+    @property
+    def state_bytes(self) -> int:
+        """Parameters, gradients and optimizer state on the device: what the ZeRO paper counts."""
+        return self.param_bytes + self.grad_bytes + self.optimizer_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        """All that is on the device. Activations come on top."""
+        return self.state_bytes + self.buffer_bytes
+
+    def to_dict(self) -> dict[str, int]:
+        return {**dataclasses.asdict(self), "state_bytes": self.state_bytes, "total_bytes": self.total_bytes}
+
+
+def estimate(
+    model: nn.Module,
+    world_size: int,
+    config: Config | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    *,
+    optimizer: Callable[..., Optimizer] | Optimizer | None = torch.optim.Adam,
+    units: Selection | None = None,
+    keep_fp32: Selection | None = None,
+    optimizer_scope: Scope | None = None,
+    **settings: Any,
+) -> Estimate:
+    """The bytes that each of `world_size` ranks would hold after `shard` and a step.
+
+    Args:
+        model: It may be on the meta device, or built in `lazy_init`.
+        optimizer: What trains the trainable parameters: a class, a function of parameters that makes an optimizer, or
+            an optimizer whose class and defaults are meant. None for a model that only runs forward.
+
+    The other arguments are those of `shard`. Offload to host memory counts as it would on an accelerator.
+    """
+    config = resolve(config, settings)
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if type(world_size) is not int or not 1 <= world_size <= _MOST_RANKS:
+        raise ConfigError(f"world_size: should be a whole number from 1 to {_MOST_RANKS}; got {show(world_size)}.")
+    ranks = config.shard_size or world_size
+    if world_size % ranks:
+        raise ConfigError(f"shard_size={ranks} does not divide the number of ranks, {world_size}.")
+    probe = None if optimizer is None else _Probe(optimizer, optimizer_scope)
+    scopes = {id(p): probe.scope for p in model.parameters()} if probe else {}
+    plan = make_plan(model, ranks, config, scopes=scopes, units=units, keep_fp32=keep_fp32)
+
+    def holdings(rank: int) -> Estimate:
+        held: Counter[str] = Counter()
+        for layout in plan.layouts:
+            held.update(_unit_bytes(layout, rank, config, probe))
+        return Estimate(held["param"], held["grad"], held["optimizer"], buffers, held["offloaded"])
+
+    buffers = sum(buffer.nbytes for buffer in model.buffers() if buffer.layout == torch.strided)
+    buffers += _transfer_bytes(plan.layouts, ranks, config, training=probe is not None)
+    # Equal cuts leave rank 0 the least padding. Whole tensors go to no more ranks than there are tensors.
+    candidates = min(ranks, len(plan.parameters)) if probe and probe.scope == "tensor" else 1
+    return max(map(holdings, range(max(candidates, 1))), key=lambda each: each.state_bytes + each.offloaded_bytes)
+
+
+class _Probe:
+    """Finds out what state an optimizer keeps by letting it step on a tiny tensor."""
+
+    def __init__(self, optimizer: Callable[..., Optimizer] | Optimizer, declared: Scope | None) -> None:
+        self._make: Any = optimizer
+        if isinstance(optimizer, Optimizer):
+            accepted = inspect.signature(type(optimizer)).parameters
+            options = {key: value for key, value in optimizer.defaults.items() if key in accepted}
+            options.pop("capturable", None)  # which a CPU refuses
+            self._make = lambda parameters: type(optimizer)(parameters, **options)
+        self._state = cache(self._step)
+        self.scope = scope_of(type(self._optimizer(nn.Parameter(torch.ones(2, 3, device="cpu")))), declared)
+
+    def state_bytes(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+        """For a piece of this shape. A state dimension follows the piece's, unless it is kept at 1, as Adafactor's."""
+        total = 0
+        for tensor in self._state(len(shape), dtype):
+            sizes = dict(zip(_probe_shape(len(shape)), shape, strict=True))
+            total += torch.Size(sizes.get(size, size) for size in tensor.shape).numel() * tensor.itemsize
+        return total
+
+    def _step(self, ndim: int, dtype: torch.dtype) -> list[Tensor]:
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            parameter = nn.Parameter(torch.ones(_probe_shape(ndim), dtype=dtype, device="cpu"))
+            parameter.grad = torch.ones_like(parameter)
+            optimizer = self._optimizer(parameter)
+            optimizer.step()
+        return [value for value in optimizer.state[parameter].values() if isinstance(value, Tensor)]
+
+    def _optimizer(self, parameter: Tensor) -> Optimizer:
+        try:
+            optimizer = self._make([parameter])
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"optimizer: cannot make one for a {parameter.dim()}-d parameter: {error}") from error
+        if not isinstance(optimizer, Optimizer):
+            raise ConfigError(f"optimizer: should make an Optimizer; got {show(optimizer)}.")
+        return optimizer
+
+
+def _probe_shape(ndim: int) -> tuple[int, ...]:
+    """All sizes differ, so that each tells which dimension it came from."""
+    return tuple(range(2, 2 + ndim))
+
+
+def _unit_bytes(layout: Layout, rank: int, config: Config, probe: _Probe | None) -> Counter[str]:
+    kind, own = layout.kind, layout.cuts[rank + 1] - layout.cuts[rank]
+    offload = offloads_optimizer(config)
+    held: Counter[str] = Counter()
+    elements = own if config.stage == 3 else layout.size
+    held["offloaded" if offloads_parameters(config) else "param"] += elements * kind.compute.itemsize
+    state = own * kind.exact.itemsize * kind.has_master
+    if probe is not None and kind.trainable:
+        if config.stage == 1:
+            held["grad"] += layout.size * kind.gradient.itemsize
+        if config.stage > 1 or offload:
+            held["offloaded" if offload else "grad"] += own * kind.gradient.itemsize
+        for entry in layout.entries:
+            start, stop = layout.owned(entry, rank)
+            if stop > start:
+                piece = entry.shape if stop - start == entry.numel else (1,) * (len(entry.shape) - 1) + (stop - start,)
+                state += probe.state_bytes(piece, kind.exact)
+    held["offloaded" if offload else "optimizer"] += state
+    return held
+
+
+def _transfer_bytes(layouts: list[Layout], ranks: int, config: Config, *, training: bool) -> int:
+    """The largest units that can be gathered, and being reduced, at one time."""
+    gathered = sorted((layout.size * layout.kind.compute.itemsize for layout in layouts), reverse=True)
+    if config.stage < 3 or (ranks == 1 and not offloads_parameters(config)):
+        gathered = []
+    elif config.reshard_after_forward or not training:
+        gathered = gathered[: 1 + config.overlap.enabled]
+    trained = [layout for layout in layouts if layout.kind.trainable and training]
+    # Stage 1 reduces the gradients where they lie, if they have the dtype for it.
+    staged = [layout for layout in trained if config.stage > 1 or layout.kind.gradient != layout.kind.reduce]
+    in_flight = config.overlap.max_pending_syncs if config.overlap.enabled and ranks > 1 else 0
+    reduced = sorted((layout.size * layout.kind.reduce.itemsize for layout in staged), reverse=True)
+    return sum(gathered) + sum(reduced[: 1 + in_flight])

@@ -1,0 +1,60 @@
+"""Looking at a process from inside: its memory as the kernel counts it, and its log."""
+
+import gc
+import logging
+import re
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch.distributed as dist
+
+from zeroshard._storage import trim_heap
+
+
+def resident(field="VmRSS"):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def drop_old_models():
+    """A model's memory goes once all ranks have dropped it, which they learn by the end of a meeting."""
+    import zeroshard
+
+    gc.collect()
+    for _ in range(2):
+        list(zeroshard.lockstep([]))
+    trim_heap()
+    dist.barrier()
+
+
+@contextmanager
+def growth(field="VmRSS"):
+    """Gives a record whose `peak` and `end` are, afterwards, bytes above the start."""
+    drop_old_models()
+    start, record, stop = resident(field), SimpleNamespace(peak=0), threading.Event()
+
+    def sample():
+        while not stop.wait(0.001):
+            record.peak = max(record.peak, resident(field) - start)
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield record
+    finally:
+        stop.set()
+        thread.join()
+        record.end = resident(field) - start
+        record.peak = max(record.peak, record.end)
+
+
+@contextmanager
+def logged(level=logging.WARNING):
+    lines, handler = [], logging.Handler(level)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("zeroshard").addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.getLogger("zeroshard").removeHandler(handler)
