@@ -1,6 +1,7 @@
 """Train PyTorch models that are too big for one device: add one line, and keep your loop and your results."""
 
 from zeroshard._api import lockstep, shard
+from zeroshard._checkpoint import export, latest, load, save
 from zeroshard._config import Config, GradScalerConfig, MemoryOptimizationConfig, OverlapConfig, ZeroStage
 from zeroshard._engine import gathered, skip_backward
 from zeroshard._errors import (
@@ -29,8 +30,12 @@ __all__ = [
     "ZeroStage",
     "ZeroStats",
     "defragment",
+    "export",
     "gathered",
+    "latest",
+    "load",
     "lockstep",
+    "save",
     "shard",
     "skip_backward",
     "stats",

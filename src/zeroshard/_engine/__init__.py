@@ -12,19 +12,24 @@ from zeroshard._engine.backward import skip_backward
 from zeroshard._engine.checks import check_model
 from zeroshard._engine.engine import Engine
 from zeroshard._engine.gathered import gathered
+from zeroshard._engine.modes import plain
 from zeroshard._engine.optimizer_state import OptimizerState
-from zeroshard._engine.registry import engine_of, engines_in
+from zeroshard._engine.registry import MEMBERS, engine_of, engines_in
+from zeroshard._engine.stepping import adopt
 from zeroshard._engine.unit import Member, Unit
 
 __all__ = [
+    "MEMBERS",
     "Engine",
     "Member",
     "OptimizerState",
     "Unit",
+    "adopt",
     "assemble",
     "check_model",
     "engine_of",
     "engines_in",
     "gathered",
+    "plain",
     "skip_backward",
 ]
