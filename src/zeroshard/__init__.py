@@ -12,6 +12,8 @@ from zeroshard._errors import (
     UnsupportedError,
     ZeroShardError,
 )
+from zeroshard._estimate import Estimate, estimate
+from zeroshard._lazy import lazy_init
 from zeroshard._scaler import ShardedGradScaler
 from zeroshard._stats import ZeroStats, defragment, stats
 
@@ -19,6 +21,7 @@ __all__ = [
     "CheckpointError",
     "Config",
     "ConfigError",
+    "Estimate",
     "GradScalerConfig",
     "MemoryOptimizationConfig",
     "OverlapConfig",
@@ -30,9 +33,11 @@ __all__ = [
     "ZeroStage",
     "ZeroStats",
     "defragment",
+    "estimate",
     "export",
     "gathered",
     "latest",
+    "lazy_init",
     "load",
     "lockstep",
     "save",
