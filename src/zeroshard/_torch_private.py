@@ -1,7 +1,7 @@
 """Every use of a private PyTorch interface, each with its reason. `tests/test_torch_private.py` pins what they do."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +15,13 @@ tree_map_only: Any = torch.utils._pytree.tree_map_only
 
 # Assigned to `__torch_function__`, it keeps a tensor subclass from spreading to the results of its operations.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def label(phase: str, subject: str) -> AbstractContextManager[Any]:
+    """A named range for `torch.profiler`. `record_function` takes two operator calls even when nobody is profiling."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        return torch.profiler.record_function(f"zeroshard::{phase}({subject})")
+    return nullcontext()
 
 
 def hollow_tensor(cls: type[Any], like: Tensor, device: torch.device) -> Any:

@@ -75,8 +75,9 @@ def test_a_model_without_lists_is_still_split():
 
 
 def test_named_units_are_neither_split_nor_merged():
-    model = Net(depth=2)
-    assert len(units_of(model)) > len(units_of(model, units=[Block])) == 4
+    model = Net(depth=1)
+    assert [f"blocks.0.{name}" for name, _ in Block().named_parameters()] not in units_of(model)
+    assert [f"blocks.0.{name}" for name, _ in Block().named_parameters()] in units_of(model, units=[Block])
     model = Net(depth=40)
     assert ["blocks.3.up.weight", "blocks.3.up.bias"] in units_of(model, units=[model.blocks[3].up])
 

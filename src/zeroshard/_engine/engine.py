@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -118,11 +118,11 @@ class Engine:
         finally:
             self.syncing = syncing
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
+    def timed(self, wait: Callable[[], Any]) -> Any:
+        """Call `wait`, and count its time as waiting for other ranks."""
         start, before = time.perf_counter(), self.waited
         try:
-            yield
+            return wait()
         finally:
             self.waited = before + time.perf_counter() - start
 

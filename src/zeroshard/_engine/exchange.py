@@ -1,6 +1,5 @@
 """An engine's transfers: the vote before each, the launch, and this rank's part in what other ranks want."""
 
-import json
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -8,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from zeroshard._coordination import Ask, Verdict, Want
 from zeroshard._engine.modes import plain
 from zeroshard._engine.side_path import SidePath
 from zeroshard._engine.sources import Offer, offer
+from zeroshard._torch_private import label
 from zeroshard._transport import Pending, Reducer, Transfer
 
 if TYPE_CHECKING:
@@ -46,12 +45,12 @@ class Exchange:
     def gather(self, source: list[Any], what: str) -> tuple[Tensor, Pending]:
         """Start to bring together what the owners offer for `source`. Any rank may, alone."""
         key = [self.engine.number, *source]
-        with record_function(f"zeroshard::gather({what})"):
+        with label("gather", what):
             own = offer(self.engine, source)
             out = self._transport.pool.take(own.cuts[-1], own.tensor.dtype)
             verdict, confirm = self._vote(Ask.GATHER, key, f"reading {what}")
             if verdict.side:
-                self._timed(lambda: self.side.gather(verdict, own, out))
+                self.engine.timed(lambda: self.side.gather(verdict, own, out))
                 return out, Pending()
             pending = self._awaited(self._launch_gather(verdict, own, out), what, confirm)
         if not self._overlap.enabled:
@@ -73,7 +72,7 @@ class Exchange:
         if unit.whole is None:
             return Pending()
         key = [self.engine.number, "parameter", unit.index]
-        with record_function(f"zeroshard::gather({unit.name})"):
+        with label("gather", unit.name):
             launched = self._launch_gather(Verdict(Ask.GATHER, key), offer(self.engine, key[1:]), unit.whole)
             pending = self._awaited(launched, unit.name)
         if not self._overlap.enabled:
@@ -98,11 +97,11 @@ class Exchange:
         buffer = unit.gradient.seal()
         if buffer is None:
             return
-        with record_function(f"zeroshard::reduce({unit.name})"):
+        with label("reduce", unit.name):
             doing = f"in backward, reducing the gradients of {describe(unit)}"
             verdict, confirm = self._vote(Ask.REDUCE, [self.engine.number, unit.index], doing)
             if verdict.side:
-                self._timed(lambda: self.side.reduce(verdict, buffer))
+                self.engine.timed(lambda: self.side.reduce(verdict, buffer))
             unit.gradient.sent()
             if not (verdict.side or verdict.void):
                 self._launch_reduce(verdict, buffer, confirm)
@@ -142,14 +141,14 @@ class Exchange:
         promised = promise and not self._overlap.detect_unused_parameters
         want = Want(ask, key, doing, timeout, self._patience, promised)
         if not promised:
-            return self._timed(lambda: coordinator.ask(want)), lambda: None
+            return self.engine.timed(lambda: coordinator.ask(want)), lambda: None
         ticket = coordinator.tell(want)
 
         def confirm() -> None:
             coordinator.confirm(ticket, timeout)
 
         if self._transport.blocking:
-            self._timed(confirm)
+            self.engine.timed(confirm)
         return Verdict(ask, key), confirm
 
     def _launch_gather(self, verdict: Verdict, own: Offer, out: Tensor | None) -> Pending:
@@ -174,20 +173,16 @@ class Exchange:
             self.drain()
 
     def _transfer(self, verdict: Verdict, cuts: Sequence[int], dtype: torch.dtype) -> Transfer:
-        tag = zlib.crc32(json.dumps(verdict.key).encode()) >> 3
+        tag = zlib.crc32(repr(verdict.key).encode()) >> 3
         return Transfer(cuts, dtype, self.side.askers(verdict), tag)
 
     def _awaited(self, pending: Pending, what: str, confirm: Callable[[], None] = lambda: None) -> Pending:
         def labelled(wait: Callable[[], None]) -> None:
-            with record_function(f"zeroshard::wait({what})"):
-                self._timed(confirm)
-                self._timed(wait)
+            with label("wait", what):
+                self.engine.timed(confirm)
+                self.engine.timed(wait)
 
         return pending.around(labelled)
-
-    def _timed(self, action: Callable[[], Any]) -> Any:
-        with self.engine.waiting():
-            return action()
 
     def _limit(self, most: int) -> None:
         while len(self._reductions) > most:

@@ -1,15 +1,19 @@
 """Running the engine's own tensor code inside whatever mode the user's code is in, and on any device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
 
 
-@contextmanager
-def plain() -> Iterator[None]:
+def plain() -> AbstractContextManager[None]:
     """No autograd, and no inference mode: a buffer that was made in it could never be used for training."""
+    return _out_of_inference() if torch.is_inference_mode_enabled() else torch.no_grad()
+
+
+@contextmanager
+def _out_of_inference() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():
         yield
 

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from torch.profiler import record_function
-
 from zeroshard._coordination import Meeting, reports
 from zeroshard._engine.gradient import Sum
 from zeroshard._engine.modes import plain
 from zeroshard._errors import RankError
+from zeroshard._torch_private import label
 from zeroshard._transport import Pending
 
 if TYPE_CHECKING:
@@ -83,15 +82,15 @@ def _average(engine: "Engine", unit: "Unit", total: Sum) -> Pending:
     """Across the shard groups. What was there before the pass is equal in all, so the mean leaves it as it is."""
     assert engine.replicas is not None
     tag = zlib.crc32(f"{engine.number} replicas {unit.index}".encode()) >> 3
-    with record_function(f"zeroshard::average({unit.name})"):
+    with label("average", unit.name):
         return engine.replicas.average(total.values(), unit.kind.reduce, tag, engine.exchange.next_seed())
 
 
 def _finish(engine: "Engine", averaging: deque[tuple[Sum, Pending]], leave: int) -> None:
     while len(averaging) > leave:
         total, pending = averaging.popleft()
-        with engine.waiting(), total.place.using(total.tensor, write=True):
-            pending.wait()
+        with total.place.using(total.tensor, write=True):
+            engine.timed(pending.wait)
 
 
 def _refuse(unit: "Unit", indices: set[int]) -> None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.profiler import record_function
 
 from zeroshard._coordination import reports
 from zeroshard._engine.engine import Engine
@@ -22,7 +21,9 @@ from zeroshard._engine.unit import Member, Unit
 from zeroshard._errors import RankError, UnsupportedError
 from zeroshard._plan import Scope, scope_of
 from zeroshard._storage import trim_heap
-from zeroshard._torch_private import own_parameters, step_hooks_muted, with_step_hooks
+from zeroshard._torch_private import label, own_parameters, step_hooks_muted, with_step_hooks
+
+_BATCH_ELEMENTS = 1 << 23
 
 _Groups = dict[Member, dict[str, Any]]
 _Staged = tuple[Tensor, torch.Event | None]
@@ -61,8 +62,8 @@ class Stepper:
         self._engine = state.engine
         self._optimizer = state.optimizer
         self._step = state.optimizer.step
-        # PyTorch's optimizers keep nothing outside `state`, so they can step a unit at a time while the one before
-        # is on its way. Another may count its calls.
+        # PyTorch's optimizers keep nothing outside `state`, so they can step some units while those before
+        # are on their way. Another may count its calls.
         self._stock = type(state.optimizer).__module__.startswith("torch.optim.")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -89,12 +90,12 @@ class Stepper:
     def _step_units(self, groups: _Groups, kwargs: dict[str, Any]) -> None:
         engine = self._engine
         units = sorted({member.unit for member in groups}, key=lambda unit: unit.index)
-        batches = [[unit] for unit in units] if self._stock else [units]
+        batches = _batches(units) if self._stock else [units]
         published = []
         staged = [self._stage(unit) for unit in batches[0]] if batches else []
         for batch, following in zip(batches, [*batches[1:], []], strict=False):
             values, staged = staged, [self._stage(unit) for unit in following]
-            with record_function(f"zeroshard::step({', '.join(unit.name for unit in batch)})"), ExitStack() as stack:
+            with label("step", ", ".join(unit.name for unit in batch)), ExitStack() as stack:
                 pieces: dict[Member, Tensor] = {}
                 for unit, exact in zip(batch, values, strict=True):
                     pieces |= stack.enter_context(self._pieces(unit, exact, groups))
@@ -191,6 +192,16 @@ def refuse_strays(engine: Engine) -> None:
                     f"{f'{path}.' * bool(path)}{name} was added to the model after shard(), so its gradient is not "
                     "averaged over the ranks. Add it before shard(), frozen if it is to be trained only later."
                 )
+
+
+def _batches(units: list[Unit]) -> list[list[Unit]]:
+    """Runs of units that are large enough to hide the cost of a call of the optimizer."""
+    batches: list[list[Unit]] = []
+    for unit in units:
+        if not batches or sum(other.size for other in batches[-1]) + unit.size > _BATCH_ELEMENTS:
+            batches.append([])
+        batches[-1].append(unit)
+    return batches
 
 
 def _has_gradient(member: Member) -> bool:

@@ -11,7 +11,7 @@ from zeroshard._plan.kinds import Kind, Scope
 from zeroshard._plan.layout import Dealer, Entry, Layout, cut_equally
 from zeroshard._plan.sites import Selection, Site, find_sites, select
 
-# Below this many elements a transfer costs more in latency than in bytes, so small neighbours travel together.
+# Below this many elements a transfer costs more in latency than in bytes, so small sites travel together.
 _SMALL_UNIT = 1 << 20
 
 
@@ -83,14 +83,14 @@ def _kept_in_fp32(model: nn.Module, keep_fp32: Selection | None) -> set[nn.Modul
 
 
 def _merge_small(drafts: list[_Draft]) -> list[_Draft]:
-    small = min(_SMALL_UNIT, sum(draft.size for draft in drafts) // 16)
+    small = min(_SMALL_UNIT, sum(draft.size for draft in drafts) // 12)
     merged: list[_Draft] = []
     growing: dict[Kind, _Draft] = {}
     for draft in drafts:
-        previous = growing.pop(draft.kind, None)
         if draft.size >= small or draft.site.chosen:
             merged.append(draft)
             continue
+        previous = growing.pop(draft.kind, None)
         if previous is None:
             merged.append(previous := draft)
         else:

@@ -11,6 +11,8 @@ Selection = Iterable[nn.Module | type[nn.Module]]
 
 # A module that is not a repeated block is opened above this many elements, however large the model.
 _LARGEST_PLAIN_SITE = 1 << 25
+# Opening a block below this many elements saves too little memory to pay for the further transfers.
+_CHEAP_BLOCK = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,14 @@ def find_sites(model: nn.Module, units: Selection | None = None) -> list[Site]:
     chosen = select(model, units, "units")
     unsplit = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     total = _size(model)
+    largest_block = max(total // 4, min(total // 2, _CHEAP_BLOCK))
     sites: list[Site] = []
 
     def visit(module: nn.Module, path: str, site: Site | None, listed: bool, enclosed: bool) -> None:
         """`site` is the nearest one above; `enclosed` says that it runs as a whole."""
         if site is None or (_runs(module) and (module in chosen or not enclosed) and _has_parameters(module)):
             named = module in chosen or type(module).__name__ in unsplit
-            limit = total // 4 if listed else min(total // 8, _LARGEST_PLAIN_SITE)
+            limit = largest_block if listed else min(total // 8, _LARGEST_PLAIN_SITE)
             enclosed = named or _is_stock_layer(module) or (site is not None and _size(module) <= limit)
             site = Site(path, module, block=named or listed, chosen=module in chosen)
             sites.append(site)

@@ -6,7 +6,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -43,15 +43,9 @@ class Place:
     def rest(self, tensor: Tensor) -> None:
         """`tensor` is not needed for a while. It stays valid."""
 
-    @contextmanager
-    def using(self, *tensors: Tensor, write: bool) -> Iterator[None]:
-        for tensor in tensors:
-            self.wake(tensor, write=write)
-        try:
-            yield
-        finally:
-            for tensor in tensors:
-                self.rest(tensor)
+    def using(self, *tensors: Tensor, write: bool) -> AbstractContextManager[None]:
+        """A context that wakes the tensors, and then lets them rest."""
+        return nullcontext()
 
 
 class HostPlace(Place):
@@ -105,6 +99,16 @@ class FilePlace(Place):
 
     def rest(self, tensor: Tensor) -> None:
         self._arena.advise(tensor, mmap.MADV_DONTNEED)
+
+    @contextmanager
+    def using(self, *tensors: Tensor, write: bool) -> Iterator[None]:
+        for tensor in tensors:
+            self.wake(tensor, write=write)
+        try:
+            yield
+        finally:
+            for tensor in tensors:
+                self.rest(tensor)
 
 
 def choose_place(device: torch.device, offload: bool, directory: str | Path | None, capacity: int) -> Place:
