@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch._functorch.pyfunctorch
 import torch.distributed as dist
 import torch.utils._foreach_utils
 import torch.utils._pytree
@@ -22,6 +23,10 @@ def label(phase: str, subject: str) -> AbstractContextManager[Any]:
     if torch.autograd.profiler._is_profiler_enabled:
         return torch.profiler.record_function(f"zeroshard::{phase}({subject})")
     return nullcontext()
+
+
+# Inside `vmap` or `torch.func.grad` each new tensor is wrapped for the transform. Gathered weights must not be.
+outside_transforms: Any = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
 
 
 def hollow_tensor(cls: type[Any], like: Tensor, device: torch.device) -> Any:
@@ -109,8 +114,9 @@ def _after_node(node: torch.autograd.graph.Node, callback: Callable[[], None]) -
 
 
 def saved_tensors_are_hooked() -> bool:
-    """Whether saved-tensor hooks, such as checkpointing's, are in force. Ours would hide them: they do not nest."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    """Whether saved-tensor hooks are taken (they do not nest, so ours would hide checkpointing's) or forbidden."""
+    autograd = torch._C._autograd
+    return autograd._top_saved_tensors_default_hooks(True) is not None or not autograd._saved_tensors_hooks_is_enabled()
 
 
 def collective_counts() -> dict[str, int]:

@@ -14,7 +14,13 @@ from zeroshard._engine.registry import MEMBERS
 from zeroshard._engine.unit import Member, Unit
 from zeroshard._errors import UnsupportedError
 from zeroshard._plan import Slot
-from zeroshard._torch_private import no_torch_function, own_parameters, saved_tensors_are_hooked, version_of
+from zeroshard._torch_private import (
+    no_torch_function,
+    outside_transforms,
+    own_parameters,
+    saved_tensors_are_hooked,
+    version_of,
+)
 
 _WRITE_IN_FORWARD = (
     "was written to inside forward(), where stage 3 has only a passing copy of it. "
@@ -60,13 +66,14 @@ class Lender:
             if table.get(name) is member.parameter and member.unit.whole is None
         ]
         members = list(dict.fromkeys(member for _, _, member in slots))
-        flats = {unit: unit.engine.cache.parameters(unit) for unit in dict.fromkeys(m.unit for m in members)}
+        with outside_transforms():
+            flats = {unit: unit.engine.cache.parameters(unit) for unit in dict.fromkeys(m.unit for m in members)}
+            twins = self._twins(members, flats)
         versions = [version_of(flat) for flat in flats.values()]
-        twins = self._twins(members, flats)
         for table, name, member in slots:
             table[name] = twins[member]
         try:
-            with _weights_not_saved() if _should_let_go(flats) else nullcontext():
+            with _weights_not_saved(members[0].unit) if _should_let_go(flats) else nullcontext():
                 yield
         finally:
             for table, name, member in slots:
@@ -81,11 +88,12 @@ class Lender:
         def cut(member: Member) -> Tensor:
             return flats[member.unit].as_strided(*self._outlines[member]).detach()
 
-        trainable = [member for member in members if member.parameter.requires_grad] * torch.is_grad_enabled()
+        trainable = [member for member in members if member.parameter.requires_grad]
         twins: dict[Member, Tensor] = {}
-        if trainable:
+        if trainable and not torch.is_inference_mode_enabled():
             parameters = (member.parameter for member in trainable)
-            linked = _Link.apply(lambda: tuple(map(cut, trainable)), *parameters)  # type: ignore[no-untyped-call]
+            with torch.enable_grad():  # under no_grad too, since `forward` may turn autograd on again
+                linked = _Link.apply(lambda: tuple(map(cut, trainable)), *parameters)  # type: ignore[no-untyped-call]
             twins.update(zip(trainable, linked, strict=True))
         for member in members:
             twins[member] = twin = twins[member] if member in twins else cut(member)
@@ -121,8 +129,18 @@ def _should_let_go(flats: dict[Unit, Tensor]) -> bool:
     return wanted and torch.is_grad_enabled() and not saved_tensors_are_hooked()
 
 
-def _weights_not_saved() -> torch.autograd.graph.saved_tensors_hooks:
-    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+@contextmanager
+def _weights_not_saved(unit: Unit) -> Iterator[None]:
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
+            yield
+    except RuntimeError as error:
+        if "support saved tensor hooks" not in str(error):
+            raise
+        raise UnsupportedError(
+            f"torch.func cannot differentiate inside the forward() that gathers {describe(unit)}, since stage 3 lets "
+            "go of them before backward. Set reshard_after_forward=False, or use torch.autograd.grad."
+        ) from error
 
 
 def _pack(tensor: Tensor) -> Any:
