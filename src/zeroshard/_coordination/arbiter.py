@@ -204,8 +204,13 @@ class Arbiter:
             promised = any(want.promised for want in waiting.values())
             remedy = reports.BROKEN_PROMISE if promised else reports.MISMATCH
             self._fail(reports.report(headline, self._activities(), remedy))
-        elif any(waits[rank] > want.timeout for rank, want in waiting.items()):
-            self._fail(reports.report(late, self._activities(), reports.LATE))
+        elif overdue := [rank for rank, want in waiting.items() if waits[rank] > want.timeout]:
+            if waiting[overdue[0]].failed:
+                self.lost(overdue[0], waiting[overdue[0]].doing)
+            else:
+                self._fail(reports.report(late, self._activities(), reports.LATE))
+        elif any(want.failed for want in waiting.values()):
+            return
         elif not self._warned and waited > min(_WARN_SECS, *(want.timeout / 2 for want in waiting.values())):
             self._warned = True
             self._send(sorted(waiting)[:_WARNED_RANKS], "service", {"warn": reports.report(late, self._activities())})

@@ -10,9 +10,9 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -51,6 +51,21 @@ class Meeting:
     results: list[Any] | None = None  # ...and find every rank's here afterwards
 
 
+@dataclass
+class _Blame:
+    """A class, since it surrounds every vote and a generator costs several times as much."""
+
+    service: Callable[[], Service | None]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        broken = isinstance(error, RuntimeError | OSError) and not isinstance(error, ZeroShardError)
+        if broken and (service := self.service()) is not None:
+            service.check(wait=2.0)
+
+
 class Coordinator:
     """One for each process group that models are sharded over. It lives until the process ends."""
 
@@ -68,6 +83,7 @@ class Coordinator:
         self._baseline: dict[str, int] = {}  # collectives that do not count as the user's
         self._launching = threading.RLock()
         self._service: Service | None = None
+        self._blame = _Blame(lambda: self._service)
 
         introductions: list[Any] = [(_host_identity(), secrets.token_hex(16))] * self.size
         if self.size > 1:
@@ -82,11 +98,18 @@ class Coordinator:
                 address = [(hub.hosts, hub.port)]
             dist.broadcast_object_list(address, group=group, group_src=0)
             self._channel, service = connect(*address[0], token, self.rank)  # type: ignore[call-arg]
+            self._poll = select.poll()
+            self._poll.register(self._channel.socket, select.POLLIN)
             self._service = Service(service, self.clients, lambda: (self._counts(), self._asked))
             # Unlike atexit, this also runs in ranks that `multiprocessing` started, and never in their children.
             multiprocessing.util.Finalize(None, self._end, exitpriority=0)
         self.wire = Wire(store, self.rank, self.size, self.blame)
         self.rebase()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the ranks cannot go on, once that is known. Safe from any thread."""
+        return self._service.failure if self._service is not None else None
 
     def next_number(self) -> int:
         """A number for a new client, the same on every rank if it is taken right after a meeting."""
@@ -103,7 +126,7 @@ class Coordinator:
             return 0
         self._service.check()
         want.counts, want.abandoned = self._counts(), self.abandoned
-        with self._lock, self.blame():
+        with self._lock, self._blame:
             self._asked += 1
             self._channel.send({"want": vars(want)})
             return self._asked
@@ -111,10 +134,10 @@ class Coordinator:
     def confirm(self, ticket: int, timeout: float) -> Verdict | None:
         """Wait until the want with this ticket has its verdict. Returns that verdict, unless it was read earlier."""
         verdict = None
-        with self._lock, self.waiting():
+        with self._lock:
+            start, before = time.perf_counter(), self.waited
             while self._answered < ticket:
-                fields = self._receive(timeout)["verdict"]
-                verdict = Verdict(**fields)
+                verdict = Verdict(**self._receive(timeout)["verdict"])
                 if not verdict.answers(self.rank):
                     self.clients[verdict.key[0]].join(verdict)
                     continue
@@ -122,11 +145,15 @@ class Coordinator:
                 if verdict.error is not None:
                     self.abandoned = 0
                     raise RankError(verdict.error)
+            self.waited = before + time.perf_counter() - start
         return verdict
 
-    def meet(self, call: str, note: Any = None, *, timeout: float, doing: str | None = None) -> list[Any]:
+    def meet(self, call: str, note: Any = None, *, timeout: float) -> list[Any]:
         """Wait for all ranks to come to `call`, and return their notes, which are anything that JSON can hold."""
-        verdict = self.ask(Want(Ask.MEET, [call], doing or f"in {call}", timeout, note=note))
+        return self._meet(Want(Ask.MEET, [call], f"in {call}", timeout, note=note))
+
+    def _meet(self, want: Want) -> list[Any]:
+        verdict = self.ask(want)
         self.abandoned = 0
         self._meetings += 1
         self.await_side(verdict.side)
@@ -148,7 +175,8 @@ class Coordinator:
                 text = _describe(error)
                 with suppress(RankError):
                     patience = _GRACE_SECS if transfers else timeout
-                    self.meet(end, [text, None], timeout=patience, doing=f"failed in {call} with {text}")
+                    doing = f"failed in {call} with {text}"
+                    self._meet(Want(Ask.MEET, [end], doing, patience, note=[text, None], failed=True))
             raise
         endings = self.meet(end, [None, meeting.result], timeout=timeout)
         for rank, (failure, _) in enumerate(endings):
@@ -166,7 +194,7 @@ class Coordinator:
     @contextmanager
     def launching(self) -> Iterator[None]:
         """Collectives issued inside are not the user's, though on the user's group: they put no rank ahead."""
-        with self._launching, self.blame():
+        with self._launching, self._blame:
             before = collective_counts()
             yield
             for group, count in collective_counts().items():
@@ -185,14 +213,17 @@ class Coordinator:
             self._service.await_serial(serial)
 
     def await_future(self, future: Future[None], timeout: float) -> None:
-        """Wait for a transfer, but not for a rank that has failed."""
+        self.await_until(lambda seconds: future.done() or bool(wait([future], seconds).done), timeout)
+        future.result()
+
+    def await_until(self, ready: Callable[[float], bool], timeout: float) -> None:
+        """Wait for a transfer, but not for a rank that has failed. `ready` may block for the seconds it is given."""
         deadline = time.monotonic() + timeout
-        while not wait([future], _POLL_SECS).done:
+        while not ready(_POLL_SECS):
             if self._service is not None:
                 if time.monotonic() > deadline:
                     self._service.send({"raised": f"a transfer that did not end within {timeout:.0f} s. {LATE}"})
                 self._service.check()
-        future.result()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -202,15 +233,9 @@ class Coordinator:
         finally:
             self.waited = before + time.perf_counter() - start
 
-    @contextmanager
-    def blame(self) -> Iterator[None]:
+    def blame(self) -> AbstractContextManager[None]:
         """Turn a broken connection's error, which gives at best an address, into one that names the rank."""
-        try:
-            yield
-        except (RuntimeError, OSError) as error:
-            if self._service is not None and not isinstance(error, ZeroShardError):
-                self._service.check(wait=2.0)
-            raise
+        return self._blame
 
     def _counts(self) -> dict[str, int]:
         """The user's collectives. The service thread must not wait for a launch, and then knows of none."""
@@ -224,11 +249,9 @@ class Coordinator:
     def _receive(self, timeout: float) -> Message:
         assert self._service is not None
         start = time.monotonic()
-        poll = select.poll()
-        poll.register(self._channel.socket, select.POLLIN)
         while not self._unread:
-            if poll.poll(_POLL_SECS * 1000):
-                with self.blame():
+            if self._poll.poll(_POLL_SECS * 1000):
+                with self._blame:
                     self._unread += self._channel.receive()
                 continue
             self._service.check()
@@ -251,7 +274,8 @@ class Coordinator:
             if error is None:
                 self.tell(Want(Ask.END, [], "at the end of its program"))
             else:
-                self._service.quiet = True
+                # Another error, such as a broken connection's, may only follow from another rank's failure.
+                self._service.printed = "" if isinstance(error, ZeroShardError) else _describe(error)
                 self._channel.send({"raised": _describe(error)})
             while "bye" not in self._receive(float("inf")):
                 pass

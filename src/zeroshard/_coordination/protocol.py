@@ -27,6 +27,7 @@ class Want:
     promised: bool = False  # the rank has not waited for the verdict: the user promised that all ranks agree
     note: Any = None
     counts: dict[str, int] = field(default_factory=dict)  # collectives of the user's, by process group
+    failed: bool = False  # `doing` tells of an exception: if the others do not come, it is the cause
     abandoned: int = 0  # backward passes that ended in an exception since the last meeting
 
 

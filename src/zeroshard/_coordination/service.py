@@ -31,7 +31,7 @@ class Service:
         self, channel: Channel, clients: "dict[int, Client]", progress: Callable[[], tuple[dict[str, int], int]]
     ) -> None:
         self.failure: str | None = None
-        self.quiet = False  # this rank is the one that failed, and has printed its own traceback
+        self.printed: str | None = None  # a failure with this text in it is known from this rank's own traceback
         self.heard = 0.0
         self._channel = channel
         self._clients = clients
@@ -51,11 +51,11 @@ class Service:
         with self._changed:
             if self.failure is not None:
                 return
+            if self._clients and (self.printed is None or self.printed not in text):
+                # Said at once, since torchrun kills the other ranks moments after one has died.
+                _log.error("%s", text)
             self.failure = text
             self._changed.notify_all()
-        if self._clients and not self.quiet:
-            # Said at once, since torchrun kills the other ranks moments after one has died.
-            _log.error("%s", text)
 
     def check(self, wait: float = 0.0) -> None:
         """Raise the failure, if there is one or one is reported within `wait` seconds."""
@@ -79,7 +79,10 @@ class Service:
                     self.heard = time.monotonic()
                     if "bye" in message:
                         return
-                    self._handle(message)
+                    try:
+                        self._handle(message)
+                    except Exception as error:  # the other ranks would wait for this thread for ever
+                        self.send({"raised": f"{type(error).__name__}: {error}, while serving another rank."})
         except OSError:
             self.fail("Rank 0 died: it was killed, crashed, ran out of memory or lost its network.")
         time.sleep(_EXIT_SECS)
@@ -101,11 +104,7 @@ class Service:
                 self.fail(text)
 
     def _serve(self, verdict: Verdict) -> None:
-        try:
-            self._clients[verdict.key[0]].stand_in(verdict)
-        except Exception as error:
-            self.send({"raised": f"{type(error).__name__}: {error}, while serving another rank."})
-            return
+        self._clients[verdict.key[0]].stand_in(verdict)
         with self._changed:
             self._served = verdict.side
             self._changed.notify_all()
@@ -116,10 +115,6 @@ class Service:
         stack = [(at.f_code.co_filename, line) for at, line in traceback.walk_stack(frame)] if frame else []
         where = next((f"{file}:{line}" for file, line in stack if not file.startswith(_LIBRARIES)), "")
         # On an accelerator a collective returns at once, and the thread blocks in whatever next needs its result.
-        in_collective = (
-            torch.cuda.is_initialized()
-            or any(  # type: ignore[no-untyped-call]
-                file.startswith(_TORCH + "distributed") for file, _ in stack[:1]
-            )
-        )
+        in_distributed = any(file.startswith(_TORCH + "distributed") for file, _ in stack[:1])
+        in_collective = in_distributed or torch.cuda.is_initialized()
         self.send({"seen": {"asked": asked, "counts": counts, "where": where, "in_collective": in_collective}})
