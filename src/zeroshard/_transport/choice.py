@@ -1,7 +1,6 @@
 """Which transport a group of ranks gets."""
 
 import logging
-import mmap
 from functools import cache
 
 import torch
@@ -13,7 +12,8 @@ from zeroshard._transport.base import Peers, Transport
 from zeroshard._transport.collective import CollectiveTransport
 from zeroshard._transport.direct import DirectTransport
 from zeroshard._transport.lone import LoneTransport
-from zeroshard._transport.shared import Segment, SharedTransport
+from zeroshard._transport.segment import Neighbour, Segment
+from zeroshard._transport.shared import SharedTransport
 
 _log = logging.getLogger("zeroshard")
 
@@ -57,7 +57,7 @@ def process_group(coordinator: Coordinator, members: tuple[int, ...]) -> dist.Pr
 def _share_memory(peers: Peers, one_host: bool, capacity: int, retain: bool) -> tuple[Transport | None, str]:
     """The transport if every member can map every other's memory, else the first obstacle."""
     segment, obstacle = None, "" if one_host else "they are on different hosts"
-    maps: list[mmap.mmap] = []
+    neighbours: list[Neighbour] = []
     try:
         segment = Segment(capacity) if one_host else None
     except (OSError, AttributeError, StorageError) as error:  # only Linux has memfd_create
@@ -65,11 +65,11 @@ def _share_memory(peers: Peers, one_host: bool, capacity: int, retain: bool) -> 
     cards = peers.coordinator.meet("shard()", segment and segment.card, timeout=peers.timeout)
     if all(cards[member] for member in peers.members):
         try:
-            maps = [Segment.open(cards[member]) for member in peers.members]
+            neighbours = [Neighbour.open(cards[member]) for member in peers.members]
         except OSError as error:
             obstacle = str(error)
     obstacles = peers.coordinator.meet("shard()", obstacle, timeout=peers.timeout)
     obstacle = next((obstacles[member] for member in peers.members if obstacles[member]), "")
     if segment is None or obstacle:
         return None, obstacle
-    return SharedTransport(peers, segment, maps, retain=retain), ""
+    return SharedTransport(peers, segment, neighbours, retain=retain), ""

@@ -1,39 +1,15 @@
-"""CPU ranks of one host. They send each other addresses, and read the bytes in place."""
+"""CPU ranks of one host. They signal addresses to each other, and read the bytes in place."""
 
-import mmap
-import os
-import secrets
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from zeroshard._storage import Arena
 from zeroshard._transport.base import Deliver, Peers, Pending, Transfer, Transport, ranges
+from zeroshard._transport.segment import Neighbour, Segment
 
-_ADDRESS, _RECEIPT = 1 << 29, (1 << 29) + 1  # tags, above those of transfers
-
-
-class Segment:
-    """This rank's shared memory. It is a memfd: no limit of /dev/shm applies, and it goes with the process."""
-
-    def __init__(self, capacity: int) -> None:
-        self.arena = Arena(os.memfd_create("zeroshard"), capacity, "the shared memory of this rank")
-        self._proof = self.arena.allocate(1, torch.int64).fill_(secrets.randbits(62))
-        self.card = [f"/proc/{os.getpid()}/fd/{self.arena.descriptor}", self._proof.item()]
-
-    @staticmethod
-    def open(card: list[Any]) -> mmap.mmap:
-        """Map another rank's segment. Raises OSError if that path is not its, as between containers."""
-        path, proof = card
-        if not os.readlink(path).startswith("/memfd:zeroshard"):
-            raise OSError("the ranks do not see each other's processes")
-        with open(path, "r+b") as file:
-            pages = mmap.mmap(file.fileno(), 0)
-        if torch.frombuffer(pages, dtype=torch.int64, count=1).item() != proof:
-            raise OSError("the ranks do not see each other's processes")
-        return pages
+_RECEIPT = -1  # any other signal is an address
 
 
 class SharedTransport(Transport):
@@ -42,10 +18,13 @@ class SharedTransport(Transport):
     name = "shared_memory"
     blocking = True
 
-    def __init__(self, peers: Peers, segment: Segment, maps: list[mmap.mmap], *, retain: bool) -> None:
+    def __init__(self, peers: Peers, segment: Segment, neighbours: list[Neighbour], *, retain: bool) -> None:
         super().__init__(peers, torch.device("cpu"), retain=retain)
         self._segment = segment
-        self._maps = maps
+        self._neighbours = neighbours
+        self._addresses: list[deque[int]] = [deque() for _ in neighbours]
+        self._lent = [0] * peers.size  # how often each rank has been given something to read
+        self._receipts = [0] * peers.size
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         return self._segment.arena.allocate(numel, dtype)
@@ -87,30 +66,42 @@ class SharedTransport(Transport):
     def _at(self, rank: int, address: int, start: int, numel: int, dtype: torch.dtype) -> Tensor:
         if numel == 0:
             return torch.empty(0, dtype=dtype)
-        return torch.frombuffer(self._maps[rank], dtype=dtype, count=numel, offset=address + start * dtype.itemsize)
+        pages = self._neighbours[rank].pages
+        return torch.frombuffer(pages, dtype=dtype, count=numel, offset=address + start * dtype.itemsize)
 
-    def _trade_addresses(self, tensor: Tensor | None) -> list[int]:
-        """Every rank's address. Hearing it also shows that the rank has finished writing there."""
-        wire, members = self.peers.coordinator.wire, self.peers.members
-        address = 0 if tensor is None else self._segment.arena.offset_of(tensor) or 0
-        table = torch.full((self.peers.size, 1), address, device="cpu")
-        sends = [(members[rank], table[self.rank]) for rank in self._others()]
-        with self.peers.coordinator.waiting():
-            wire.finish(wire.start(_ADDRESS, sends, [(members[rank], table[rank]) for rank in self._others()]))
-        return table.flatten().tolist()
+    def _trade_addresses(self, tensor: Tensor | None) -> dict[int, int]:
+        """The other ranks' addresses. Hearing one also shows that its rank has finished writing there."""
+        others = self._others()
+        self._signal(others, 0 if tensor is None else self._segment.arena.offset_of(tensor) or 0)
+        self._await(lambda: all(self._addresses[rank] for rank in others))
+        return {rank: self._addresses[rank].popleft() for rank in others}
 
     def _trade_receipts(self, lent: Tensor | None, readers: Sequence[int], writers: Sequence[int]) -> Pending:
         """Tell `writers` that their memory has been read. `lent` is held until `readers` have said the same."""
-        wire, members = self.peers.coordinator.wire, self.peers.members
-        receipts = torch.zeros(self.peers.size, 1, device="cpu")
-        works = wire.start(
-            _RECEIPT,
-            [(members[rank], receipts[self.rank]) for rank in writers],
-            [(members[rank], receipts[rank]) for rank in readers],
-        )
+        self._signal(writers, _RECEIPT)
+        for rank in readers:
+            self._lent[rank] += 1
+        due = [(rank, self._lent[rank]) for rank in readers]
 
         def finish(lent: Tensor | None = lent) -> None:
-            wire.finish(works)
+            self._await(lambda: all(self._receipts[rank] >= count for rank, count in due))
 
         # The peers began to read when this rank did, so waiting for them costs less than a second buffer.
         return Pending(finish, done=lambda: True)
+
+    def _signal(self, ranks: Sequence[int], number: int) -> None:
+        with self.peers.coordinator.blame():
+            for rank in ranks:
+                self._neighbours[rank].signal(self.rank, number)
+
+    def _await(self, heard: Callable[[], bool]) -> None:
+        def listen(seconds: float) -> bool:
+            for rank, number in self._segment.listen(seconds):
+                if number == _RECEIPT:
+                    self._receipts[rank] += 1
+                else:
+                    self._addresses[rank].append(number)
+            return heard()
+
+        if not heard():
+            self.peers.coordinator.await_until(listen, self.peers.timeout)
