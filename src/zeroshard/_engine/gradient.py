@@ -79,8 +79,12 @@ class Gradient:
         """Catch up with what the user did to `.grad`. Touches no tensor's values."""
         with self._lock:
             for index, member in enumerate(self.unit.members):
-                value = member.parameter.grad
-                if value is not self.stand_ins[index]:
+                value, ours = member.parameter.grad, self.stand_ins[index]
+                if value is ours:
+                    continue
+                if ours is not None and ours.is_same(value):
+                    member.parameter.grad = ours
+                else:
                     self.zero(member)
                     self.present.discard(index)
                     self.used.discard(index)
