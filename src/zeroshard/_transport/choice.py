@@ -48,9 +48,14 @@ def process_group(coordinator: Coordinator, members: tuple[int, ...]) -> dist.Pr
     if len(members) == coordinator.size:
         return coordinator.group
     ranks = [coordinator.names[member] for member in members]
-    group: dist.ProcessGroup = dist.new_group(
-        ranks, backend=dist.get_backend(coordinator.group), use_local_synchronization=True
-    )
+    backend = dist.get_backend(coordinator.group)
+    group: dist.ProcessGroup
+    if coordinator.size < dist.get_world_size():
+        # The other ranks will not call. This way hangs unless the members belong to equally many groups.
+        group = dist.new_group(ranks, backend=backend, use_local_synchronization=True)
+    else:
+        everyones = coordinator.meet("shard()", ranks, timeout=dist.default_pg_timeout.total_seconds())
+        group, _ = dist.new_subgroups_by_enumeration(sorted({*map(tuple, everyones)}), backend=backend)
     return group
 
 
