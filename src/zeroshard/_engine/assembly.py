@@ -11,14 +11,16 @@ from torch import nn
 from zeroshard._config import Config, offloads_optimizer, offloads_parameters
 from zeroshard._coordination import Coordinator
 from zeroshard._engine import backward, checks, running, stepping
+from zeroshard._engine.casts import add_casts
 from zeroshard._engine.engine import Engine, Lease
 from zeroshard._engine.modes import plain
 from zeroshard._engine.patches import Copies, Patch, RefuseDdp
+from zeroshard._engine.recompute import recomputed
 from zeroshard._engine.registry import ENGINES, MEMBERS
 from zeroshard._engine.standin import StandIn
 from zeroshard._engine.unit import Unit
 from zeroshard._errors import ConfigError
-from zeroshard._plan import Plan, Scope, Selection, Site, make_plan
+from zeroshard._plan import DTYPES, Plan, Scope, Selection, make_plan
 from zeroshard._storage import allocate, choose_place, trim_heap
 from zeroshard._transport import Peers, Reducer, open_transport, over_network
 
@@ -146,32 +148,10 @@ def _patch(engine: Engine, model: nn.Module, plan: Plan) -> None:
     patches[model].set("no_sync", engine.no_sync)
     patches[model].set("_ddp_params_and_buffers_to_ignore", RefuseDdp())
     sites = list({site.module: site for site in reversed(plan.sites)}.values())[::-1]  # a module may be held twice
-    recomputed = _recomputed(sites, engine.config.activation_checkpointing)
+    twice = recomputed(sites, engine.config.activation_checkpointing)
     for site in sites:
         if type(site.module).forward is not nn.Module.forward:
-            patches[site.module].set("forward", running.wrap_forward(engine, site, site.module in recomputed))
+            patches[site.module].set("forward", running.wrap_forward(engine, site, site.module in twice))
     if engine.config.precision is not None:
-        _add_casts(plan, patches, {"bf16": torch.bfloat16, "fp16": torch.float16}[engine.config.precision])
-
-
-def _recomputed(sites: list[Site], every: bool | int) -> set[nn.Module]:
-    """Every n-th of the outermost blocks, or of the other sites if the model has no blocks."""
-    outermost: list[Site] = []
-    for site in [site for site in sites if site.block] or sites[1:] or sites:
-        if not (outermost and site.path.startswith(outermost[-1].path + ".")):
-            outermost.append(site)
-    return {site.module for site in outermost[:: int(every)]} if every else set()
-
-
-def _add_casts(plan: Plan, patches: dict[nn.Module, Patch], dtype: torch.dtype) -> None:
-    """Each module with weights casts its own inputs: adding an fp32 buffer has often widened them on the way."""
-    inside_kept = {inner for module in plan.kept_in_fp32 for inner in module.modules() if inner is not module}
-    sites = {site.module for site in plan.sites}
-    for module, patch in patches.items():
-        if module in inside_kept:
-            continue
-        if module in plan.kept_in_fp32:
-            patch.keep(module.register_forward_pre_hook(running.cast_inputs(torch.float32), with_kwargs=True))
-            patch.keep(module.register_forward_hook(running.cast_outputs(dtype)))
-        elif module in sites or any(p.dtype == dtype for p in module.parameters(recurse=False)):
-            patch.keep(module.register_forward_pre_hook(running.cast_inputs(dtype), with_kwargs=True))
+        for module, hook in add_casts(model, plan, DTYPES[engine.config.precision]):
+            patches[module].keep(hook)

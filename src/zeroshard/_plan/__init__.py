@@ -9,12 +9,13 @@ shard   One rank's range of a flat buffer.
 scope   What an optimizer must see at once: single elements, or whole tensors.
 """
 
-from zeroshard._plan.kinds import Kind, Scope, scope_of
+from zeroshard._plan.kinds import DTYPES, Kind, Scope, scope_of
 from zeroshard._plan.layout import Entry, Layout, equal_cuts
 from zeroshard._plan.planner import Plan, make_plan
 from zeroshard._plan.sites import Selection, Site, Slot
 
 __all__ = [
+    "DTYPES",
     "Entry",
     "Kind",
     "Layout",

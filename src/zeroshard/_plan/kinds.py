@@ -11,7 +11,7 @@ from zeroshard._errors import ConfigError
 
 Scope = Literal["element", "tensor"]
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 _ELEMENTWISE = ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
 _SCOPES: dict[type, Scope] = {
     **{getattr(optim, name): "element" for name in _ELEMENTWISE},
@@ -56,10 +56,10 @@ class Kind:
         compute = exact = parameter.dtype
         if config.precision is not None and parameter.is_floating_point():
             exact = torch.promote_types(exact, torch.float32)
-            compute = exact if keep_dtype else _DTYPES[config.precision]
+            compute = exact if keep_dtype else DTYPES[config.precision]
         reduce = torch.promote_types(exact, torch.float32)
         if config.reduce_dtype is not None and parameter.is_floating_point():
-            reduce = _DTYPES[config.reduce_dtype]
+            reduce = DTYPES[config.reduce_dtype]
         return cls(compute, exact, reduce, parameter.requires_grad, scope)
 
     @property

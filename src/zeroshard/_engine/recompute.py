@@ -1,0 +1,97 @@
+"""`activation_checkpointing`: PyTorch's own, with the second run kept from changing what the first has changed."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from zeroshard._plan import Site
+from zeroshard._torch_private import own_buffers, tree_map_only
+
+
+def recomputed(sites: list[Site], every: bool | int) -> set[nn.Module]:
+    """Every n-th of the outermost blocks, or of the other sites if the model has no blocks."""
+    outermost: list[Site] = []
+    for site in [site for site in sites if site.block] or sites[1:] or sites:
+        if not (outermost and site.path.startswith(outermost[-1].path + ".")):
+            outermost.append(site)
+    return {site.module for site in outermost[:: int(every)]} if every else set()
+
+
+def recomputing(module: nn.Module, run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, which is the module's forward, keeping no activations."""
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def run_twice(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return run(*args, **kwargs)
+        contexts = functools.partial(_recompute_contexts, module)
+        return checkpoint(_rewinding(run, args, kwargs), *args, use_reentrant=False, context_fn=contexts)
+
+    return run_twice
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _rewinding(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """`run` with its keywords. transformers' layers append to a cache, so later runs get a copy of it as it was."""
+    caches = {key: value for key, value in (*enumerate(args), *kwargs.items()) if hasattr(value, "get_seq_length")}
+    if not caches:
+        return functools.partial(run, **kwargs)
+    before, unused = _copy_but_tensors(caches), [caches]
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def rewound(*args: Any) -> Any:
+        given = unused.pop() if unused else _copy_but_tensors(before)
+        return run(*(given.get(i, v) for i, v in enumerate(args)), **{k: given.get(k, v) for k, v in kwargs.items()})
+
+    return rewound
+
+
+class _SameTensors(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _copy_but_tensors(value: Any) -> Any:
+    with _SameTensors():
+        return copy.deepcopy(value)
+
+
+def _recompute_contexts(module: nn.Module) -> tuple[Any, Any]:
+    """The second run works on copies of the buffers as they were, so that BatchNorm counts a batch once."""
+    tables = [table for table in map(own_buffers, module.modules()) if table]
+    before = [{name: None if value is None else value.clone() for name, value in table.items()} for table in tables]
+    return nullcontext(), _Reusable(lambda: _swapped(tables, before))
+
+
+@contextmanager
+def _swapped(tables: list[dict[str, Any]], contents: list[dict[str, Any]]) -> Iterator[None]:
+    current = [dict(table) for table in tables]
+    for table, values in zip(tables, contents, strict=True):
+        table.update(tree_map_only(Tensor, Tensor.clone, values))
+    try:
+        yield
+    finally:
+        for table, values in zip(tables, current, strict=True):
+            table.update(values)
+
+
+class _Reusable:
+    """A context that can be entered again, as it is when a retained graph goes backward twice."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+
+    def __enter__(self) -> None:
+        self._context = self._make()
+        self._context.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._context.__exit__(*exception)
