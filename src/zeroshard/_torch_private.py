@@ -88,6 +88,11 @@ def will_run(node: torch.autograd.graph.Node) -> bool:
     return bool(torch._C._will_engine_execute_node(node))
 
 
+def run_when_ready(node: Any) -> None:
+    """Make autograd run `node` as soon as it can, as it does an accumulator. It otherwise goes by order of creation."""
+    node._set_sequence_nr(2**63)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the outermost running backward pass has ended, as DDP and FSDP do for the innermost."""
 

@@ -18,10 +18,12 @@ from zeroshard._torch_private import (
     no_torch_function,
     outside_transforms,
     own_parameters,
+    run_when_ready,
     saved_tensors_are_hooked,
     version_of,
 )
 
+_OWN_LINK_ELEMENTS = 1 << 17
 _WRITE_IN_FORWARD = (
     "was written to inside forward(), where stage 3 has only a passing copy of it. "
     "Write to it between steps, make it a buffer, or use stage 2."
@@ -90,11 +92,15 @@ class Lender:
 
         trainable = [member for member in members if member.parameter.requires_grad]
         twins: dict[Member, Tensor] = {}
-        if trainable and not torch.is_inference_mode_enabled():
-            parameters = (member.parameter for member in trainable)
+        # A link holds gradients until it has all of its own. So each large one has a link to itself, and is freed
+        # before the next is computed.
+        large = [[member] for member in trainable if member.numel >= _OWN_LINK_ELEMENTS]
+        small = [member for member in trainable if member.numel < _OWN_LINK_ELEMENTS]
+        for group in () if torch.is_inference_mode_enabled() else filter(None, [*large, small]):
             with torch.enable_grad():  # under no_grad too, since `forward` may turn autograd on again
-                linked = _Link.apply(lambda: tuple(map(cut, trainable)), *parameters)  # type: ignore[no-untyped-call]
-            twins.update(zip(trainable, linked, strict=True))
+                linked = _Link.apply(map(cut, group), *(m.parameter for m in group))  # type: ignore[no-untyped-call]
+            run_when_ready(linked[0].grad_fn)
+            twins.update(zip(group, linked, strict=True))
         for member in members:
             twins[member] = twin = twins[member] if member in twins else cut(member)
             twin.__class__ = Twin
@@ -105,9 +111,9 @@ class _Link(torch.autograd.Function):
     """Makes twins the parameters' own values in autograd's eyes, so that their gradients flow on to them."""
 
     @staticmethod
-    def forward(context: Any, cut: Any, *parameters: Tensor) -> Any:
+    def forward(context: Any, twins: Iterator[Tensor], *parameters: Tensor) -> Any:
         context.set_materialize_grads(False)  # an unused parameter must keep `grad is None`
-        return cut()
+        return tuple(twins)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor | None) -> Any:
