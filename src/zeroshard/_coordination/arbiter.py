@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from zeroshard._coordination import reports
-from zeroshard._coordination.protocol import Ask, Message, Verdict, Want
+from zeroshard._coordination.protocol import Ask, Message, Sighting, Verdict, Want
 
 Thread = Literal["main", "service"]
 Send = Callable[[Iterable[int], Thread, Message], None]
@@ -24,6 +24,7 @@ class _Rank:
     asked: int = 0
     since: float = 0.0  # when it asked, or when any rank last got a verdict
     counts: dict[str, int] = field(default_factory=dict)  # exact if it is parked, else a lower bound
+    abandoned: int = 0  # likewise
     where: str = ""  # the line that it was last seen at
     in_collective_since: float | None = None
     idle: bool = False  # a gather has waited for it in vain, and it has not come since
@@ -50,18 +51,19 @@ class Arbiter:
         state.wants.append(want)
         state.asked += 1
         state.since, state.counts, state.idle, state.in_collective_since = now, want.counts, False, None
+        state.abandoned = want.abandoned
         self._wanting.setdefault(rank, want)
 
-    def seen(self, rank: int, asked: int, counts: dict[str, int], where: str, in_collective: bool, now: float) -> None:
+    def seen(self, rank: int, sighting: Sighting, now: float) -> None:
         """A service thread's answer to a probe. One that crossed a want of its rank is out of date."""
         state = self._ranks[rank]
-        if asked != state.asked or state.wants:
+        if sighting.asked != state.asked or state.wants:
             return
-        if not in_collective:
+        if not sighting.in_collective:
             state.in_collective_since = None
-        elif state.in_collective_since is None or (counts, where) != (state.counts, state.where):
+        elif state.in_collective_since is None or (sighting.counts, sighting.where) != (state.counts, state.where):
             state.in_collective_since = now
-        state.counts, state.where = counts, where
+        state.counts, state.where, state.abandoned = sighting.counts, sighting.where, sighting.abandoned
 
     def dropped(self, rank: int, client: int) -> None:
         """A rank has no more use for a model. It serves its shards until no rank has."""
@@ -123,7 +125,7 @@ class Arbiter:
         """Decided only when no rank can still come, and by the wants alone, so that timing never changes a sum."""
         if not self.complete and len(self._wanting) + len(self._ahead(self._wanting)) < len(self._all):
             return False
-        latest = max(want.abandoned for want in self._wanting.values())
+        latest = max(state.abandoned for state in self._ranks)
         if late := [rank for rank, want in wants.items() if want.abandoned < latest]:
             return self._answer(Verdict(Ask.REDUCE, wants[late[0]].key, late, void=True), late)
         level = self._level()
@@ -182,7 +184,7 @@ class Arbiter:
         authors = [distinct.setdefault(json.dumps(self._wanting[rank].note), len(distinct)) for rank in self._all]
         notes: list[Any] = [json.loads(note) for note in distinct]
         for state in self._ranks:
-            state.gathers, state.counts = 0, {}
+            state.gathers, state.counts, state.abandoned = 0, {}, 0
         verdict = Verdict(Ask.MEET, wants[0].key, side=self._side, notes=notes, authors=authors * (len(notes) > 1))
         return self._answer(verdict, self._all)
 
@@ -263,6 +265,8 @@ class Arbiter:
 
     def _refuse(self, text: str, ranks: list[int]) -> bool:
         """An error after which the ranks are still in step, so that they may catch it and go on."""
+        for rank in ranks:
+            self._ranks[rank].abandoned = 0
         return self._answer(Verdict(Ask.MEET, [], ranks, error=text), ranks)
 
     def _fail(self, text: str) -> None:

@@ -20,7 +20,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from zeroshard._coordination.hub import Hub, connect
-from zeroshard._coordination.protocol import Ask, Message, Verdict, Want
+from zeroshard._coordination.protocol import Ask, Message, Sighting, Verdict, Want
 from zeroshard._coordination.reports import LATE
 from zeroshard._coordination.service import Service
 from zeroshard._coordination.wire import Wire
@@ -100,7 +100,7 @@ class Coordinator:
             self._channel, service = connect(*address[0], token, self.rank)  # type: ignore[call-arg]
             self._poll = select.poll()
             self._poll.register(self._channel.socket, select.POLLIN)
-            self._service = Service(service, self.clients, lambda: (self._counts(), self._asked))
+            self._service = Service(service, self.clients, self._progress)
             # Unlike atexit, this also runs in ranks that `multiprocessing` started, and never in their children.
             multiprocessing.util.Finalize(None, self._end, exitpriority=0)
         self.wire = Wire(store, self.rank, self.size, self.blame)
@@ -225,17 +225,13 @@ class Coordinator:
                     self._service.send({"raised": f"a transfer that did not end within {timeout:.0f} s. {LATE}"})
                 self._service.check()
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        start, before = time.perf_counter(), self.waited
-        try:
-            yield
-        finally:
-            self.waited = before + time.perf_counter() - start
-
     def blame(self) -> AbstractContextManager[None]:
         """Turn a broken connection's error, which gives at best an address, into one that names the rank."""
         return self._blame
+
+    def _progress(self) -> Sighting:
+        """For the service thread. `asked` is read first: if the rank asks meanwhile, the arbiter ignores the rest."""
+        return Sighting(asked=self._asked, counts=self._counts(), abandoned=self.abandoned)
 
     def _counts(self) -> dict[str, int]:
         """The user's collectives. The service thread must not wait for a launch, and then knows of none."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from zeroshard._coordination.arbiter import Arbiter, Thread
-from zeroshard._coordination.protocol import Ask, Channel, Message, Want, encode
+from zeroshard._coordination.protocol import Ask, Channel, Message, Sighting, Want, encode
 from zeroshard._errors import RankError
 
 _TICK_SECS = 0.01
@@ -87,7 +87,7 @@ class Hub:
             case {"want": fields}:
                 self._arbiter.want(rank, Want(**fields | {"ask": Ask(fields["ask"])}), now)
             case {"seen": fields}:
-                self._arbiter.seen(rank, **fields, now=now)
+                self._arbiter.seen(rank, Sighting(**fields), now)
             case {"dropped": client}:
                 self._arbiter.dropped(rank, client)
             case {"raised": text}:

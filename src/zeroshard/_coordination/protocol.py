@@ -32,6 +32,17 @@ class Want:
 
 
 @dataclass
+class Sighting:
+    """How far a rank that is away has got, as its service thread sees it."""
+
+    counts: dict[str, int]
+    abandoned: int
+    asked: int  # its wants so far
+    where: str = ""  # the line of the user's code
+    in_collective: bool = False
+
+
+@dataclass
 class Verdict:
     ask: Ask
     key: list[Any]

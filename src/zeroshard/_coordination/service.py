@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from zeroshard._coordination.protocol import Channel, Message, Verdict
+from zeroshard._coordination.protocol import Channel, Message, Sighting, Verdict
 from zeroshard._errors import RankError
 
 if TYPE_CHECKING:
@@ -27,9 +27,7 @@ _EXIT_SECS = 5.0
 
 
 class Service:
-    def __init__(
-        self, channel: Channel, clients: "dict[int, Client]", progress: Callable[[], tuple[dict[str, int], int]]
-    ) -> None:
+    def __init__(self, channel: Channel, clients: "dict[int, Client]", progress: Callable[[], Sighting]) -> None:
         self.failure: str | None = None
         self.printed: str | None = None  # a failure with this text in it is known from this rank's own traceback
         self.heard = 0.0
@@ -110,11 +108,11 @@ class Service:
             self._changed.notify_all()
 
     def _say_where(self) -> None:
-        counts, asked = self._progress()
+        sighting = self._progress()
         frame = sys._current_frames().get(self._user_thread)
         stack = [(at.f_code.co_filename, line) for at, line in traceback.walk_stack(frame)] if frame else []
-        where = next((f"{file}:{line}" for file, line in stack if not file.startswith(_LIBRARIES)), "")
+        sighting.where = next((f"{file}:{line}" for file, line in stack if not file.startswith(_LIBRARIES)), "")
         # On an accelerator a collective returns at once, and the thread blocks in whatever next needs its result.
         in_distributed = any(file.startswith(_TORCH + "distributed") for file, _ in stack[:1])
-        in_collective = in_distributed or torch.cuda.is_initialized()
-        self.send({"seen": {"asked": asked, "counts": counts, "where": where, "in_collective": in_collective}})
+        sighting.in_collective = in_distributed or torch.cuda.is_initialized()
+        self.send({"seen": vars(sighting)})

@@ -1,0 +1,71 @@
+import contextlib
+import errno
+from unittest import mock
+
+import pytest
+from torch import nn
+
+from tests import strict
+from tests.coordination.logs import warnings_logged
+from tests.models import WIDTH, Net, train
+from tests.reference import compare, run
+from zeroshard._engine import engine_of
+from zeroshard._transport.segment import Neighbour
+
+
+def bytes_of_a_step(job, kind):
+    """Over the bytes of the parameters, times (N - 1) / N."""
+    model = nn.Sequential(nn.Linear(WIDTH, 64), Net(width=64))
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    with strict.installed(kind) if kind else contextlib.nullcontext():
+        model, optimizer = job.prepare(model)
+    train(job, model, optimizer, steps=1)
+    before = engine_of(model).bytes_sent
+    train(job, model, optimizer, steps=2)
+    return (engine_of(model).bytes_sent - before) / 2 / (size * (job.size - 1) / job.size)
+
+
+@pytest.mark.parametrize("kind", [None, "collective"])
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(
+    ("settings", "least", "most"),
+    [
+        ({"stage": 1}, 1.96, 2.04),
+        ({"stage": 2}, 1.96, 2.04),
+        ({"stage": 3}, 2.5, 3.0),
+        ({"stage": 3, "reshard_after_forward": False}, 1.96, 2.04),
+    ],
+    ids=str,
+)
+def test_a_step_sends_the_parameters_twice_and_at_stage_3_at_most_three_times(ranks, size, kind, settings, least, most):
+    for times in run(ranks, bytes_of_a_step, {"ranks": size, "transport": "network"}, kind, **settings):
+        assert least <= times <= most
+
+
+def without_shared_memory(job, obstacle):
+    target = mock.patch("os.memfd_create") if obstacle == "create" else mock.patch.object(Neighbour, "open")
+    with warnings_logged() as warnings, target if job.rank == 1 else contextlib.nullcontext() as broken:
+        if broken is not None:
+            broken.side_effect = OSError(errno.EPERM, "not in this container")
+        model, optimizer = job.prepare(Net())
+        train(job, model, optimizer, steps=2)
+    if job.sharded:
+        assert engine_of(model).transport.name == "network"
+        assert len(warnings) == (job.rank == 0)
+        assert all("network" in line and "not in this container" in line for line in warnings)
+    return model
+
+
+@pytest.mark.parametrize("obstacle", ["create", "open"])
+@pytest.mark.parametrize("transport", ["auto", "shared_memory"])
+def test_if_one_rank_cannot_share_memory_all_use_the_network_with_one_warning(ranks, obstacle, transport):
+    compare(ranks, without_shared_memory, {"ranks": 3, "stage": 3, "transport": transport}, obstacle)
+
+
+def transport_name(job):
+    return engine_of(job.prepare(Net())[0]).transport.name
+
+
+def test_cpu_ranks_of_one_host_share_memory_unless_told_otherwise(ranks):
+    assert run(ranks, transport_name, {"ranks": 2}) == ["shared_memory"] * 2
+    assert run(ranks, transport_name, {"ranks": 2}, transport="network") == ["network"] * 2
