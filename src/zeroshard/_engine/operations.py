@@ -13,7 +13,7 @@ from torch import Tensor
 
 from zeroshard._engine import standin, writes
 from zeroshard._engine.modes import plain
-from zeroshard._torch_private import tree_map_only, written_arguments
+from zeroshard._torch_private import in_backward, tree_map_only, written_arguments
 
 if TYPE_CHECKING:
     from zeroshard._engine.standin import Source, StandIn
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 _ALIASES = {aten.detach.default, aten.alias.default}
+_UNDECLARED_VIEWS = {aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
 _SHAPE_ONLY = {
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like),
     *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full, aten.is_pinned),
@@ -31,19 +32,24 @@ def dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     cls, first = standin.StandIn, args[0] if args else None
     if op in _ALIASES:
         return args[0].derive(first, None)
-    if op is aten.detach_.default:
-        return first
+    if op is aten.detach_.default or (op is aten.resize_.default and list(args[0].shape) == args[1]):
+        return first  # `out=` resizes even to the same shape
     if torch.Tag.inplace_view in op.tags or op.overloadpacket is aten.record_stream:
         culprit = next(arg for arg in args if isinstance(arg, cls))
         culprit.refuse(f"take part in {op.overloadpacket.__name__}()", "Use a clone(), or do it before shard()")
     # Under inference mode, operators that are made of others get here whole.
     if torch.is_inference_mode_enabled() and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
-    if targets := [tensor for tensor in written_arguments(op, args, kwargs) if isinstance(tensor, cls)]:
+    if "c10d" in op.namespace and op.overloadpacket.__name__.endswith("_"):
+        targets: list[StandIn] = []
+        tree_map_only(cls, targets.append, first)  # a collective's schema does not say that it writes there
+        if targets:
+            return writes.collective(op, args, kwargs, targets)
+    elif targets := [tensor for tensor in written_arguments(op, args, kwargs) if isinstance(tensor, cls)]:
         return writes.write(op, args, kwargs, targets)
-    if isinstance(first, cls) and op.is_view:
+    if isinstance(first, cls) and (op.is_view or op in _UNDECLARED_VIEWS):
         return _view(op, first, args[1:], kwargs)
-    if isinstance(first, cls) and op.overloadpacket in _SHAPE_ONLY:
+    if isinstance(first, cls) and op.overloadpacket in _SHAPE_ONLY and first.is_contiguous():
         args = (torch.empty((), dtype=first.dtype, device=first.device).expand(first.shape), *args[1:])
     if (norms := _norms(op, *args, **kwargs) if op in _NORMS else None) is not None:
         return norms
@@ -54,7 +60,7 @@ def dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def read(stand_in: "StandIn") -> Tensor:
     """The values, as an ordinary tensor that must not be written to."""
     source = current_source(stand_in)
-    return through_views(source, read_base(source))
+    return source.view(read_base(source))
 
 
 def read_base(source: "Source") -> Tensor:
@@ -62,17 +68,11 @@ def read_base(source: "Source") -> Tensor:
     if source.what == "parameter":
         flat = unit.engine.cache.parameters(unit)
     elif unit.gradient.is_zero(member):
-        return torch.zeros(member.shape, dtype=unit.kind.exact, device=unit.engine.device)
+        return torch.zeros(member.shape, dtype=source.dtype, device=unit.engine.device)
     else:
         flat = unit.engine.cache.other("gradient", unit)
     with plain():
-        return member.in_whole(flat).to(unit.kind.compute if source.what == "parameter" else unit.kind.exact)
-
-
-def through_views(source: "Source", base: Tensor) -> Tensor:
-    for view in source.views:
-        base = view(base)
-    return base
+        return member.in_whole(flat).to(source.dtype)
 
 
 def current_source(stand_in: "StandIn", settle: bool = True) -> "Source":
@@ -84,16 +84,25 @@ def current_source(stand_in: "StandIn", settle: bool = True) -> "Source":
         if gradient.stand_ins[member.index] is not (stand_in if source.origin is None else source.origin):
             stand_in.refuse("be used after it was set to None and replaced", "Keep a clone() of it instead")
         if settle and gradient.unsettled:
+            refuse_inside_backward(stand_in)
             # After passes inside no_sync() the sum is not made yet, and making it needs all ranks.
             with member.unit.engine.meeting("a use of .grad after no_sync()"):
                 pass
     return source
 
 
+def refuse_inside_backward(gradient: "StandIn") -> None:
+    """`set_()` gives a parameter a new node in autograd, which we do not watch, and which then adds to `.grad`."""
+    if in_backward():
+        gradient.refuse(
+            "be used before backward has ended",
+            "Work on it after backward(), or use register_hook(). If the parameter was given a parametrization or "
+            "set_() after shard(), do that before",
+        )
+
+
 def _view(op: Any, base: "StandIn", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    source = base._zeroshard_source
-    dtype = source.member.unit.kind.compute if source.what == "parameter" else source.member.unit.kind.exact
-    outlines = op(through_views(source, torch.empty(source.member.shape, dtype=dtype, device="meta")), *args, **kwargs)
+    outlines = op(base._zeroshard_source.outline(), *args, **kwargs)
     if isinstance(outlines, Tensor):
         return base.derive(outlines, lambda whole: op(whole, *args, **kwargs))
     return [

@@ -21,7 +21,7 @@ _MISSING: Any = object()
 
 
 class Copies:
-    """The whole copies that one `state_dict()` or `deepcopy` is making, so that tied parameters stay tied in it."""
+    """The whole copies that one `state_dict()` or pickle is making, so that tied parameters stay tied in it."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -36,14 +36,18 @@ class Copies:
             self._made[member] = earlier = self._engine.exact_copy(member)
         return earlier
 
-    def for_module(self, member: Member) -> nn.Parameter:
-        """Under `precision` the copy gets the exact values, since it has none of the casts."""
-        if member.unit.kind.exact == member.unit.kind.compute:
-            return member.parameter
-        if not isinstance(made := self._made.get(member), nn.Parameter):
-            values = self._engine.exact_copy(member).to(self._engine.device)
-            self._made[member] = made = nn.Parameter(values, member.parameter.requires_grad)
+    def for_pickle(self, member: Member) -> Tensor:
+        made = _exact_parameter(member)
+        if isinstance(earlier := self._made.get(member), nn.Parameter):
+            earlier.data = made.data
+            return earlier
+        self._made[member] = made
         return made
+
+
+def _exact_parameter(member: Member) -> nn.Parameter:
+    engine = member.unit.engine
+    return nn.Parameter(engine.exact_copy(member).to(engine.device), member.parameter.requires_grad)
 
 
 class Patch:
@@ -75,6 +79,10 @@ class Patch:
             name: MEMBERS[id(value)] for name, value in own_parameters(self._module).items() if id(value) in MEMBERS
         }
 
+    def _rounded_members(self) -> dict[str, Member]:
+        """Under `precision` a copy of the module gets their exact values, since it has none of the casts."""
+        return {name: m for name, m in self._members().items() if m.unit.kind.exact != m.unit.kind.compute}
+
     def _save_whole(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._save(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
         if keep_vars:
@@ -94,9 +102,9 @@ class Patch:
             if unit.whole is not None and unit.master is not None and getattr(values, "shape", None) == member.shape:
                 part = member.part_of(values.detach()).clone()  # type: ignore[union-attr]
                 target = member.in_shard(unit.master)
-                with self._engine.meeting(f"load_state_dict(), at {member.name}"):
-                    with self._engine.optimizer_place.using(target, write=True):
-                        target.copy_(part)
+                call, place = f"load_state_dict(), at {member.name}", self._engine.optimizer_place
+                with self._engine.meeting(call), place.using(target, write=True):
+                    target.copy_(part)
 
     def _refuse_conversion(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """`to()` and its kin may only ask for what the parameters already are."""
@@ -117,19 +125,22 @@ class Patch:
         return self._convert(spare_ours, recurse)  # type: ignore[no-untyped-call, no-any-return]
 
     def _deepcopy(self, memo: dict[int, Any]) -> nn.Module:
+        for member in self._rounded_members().values():
+            if id(member.parameter) not in memo:
+                memo[id(member.parameter)] = _exact_parameter(member)
         with self._removed():
             memo.setdefault(id(memo), []).append(dict(vars(self._module)))  # the memo goes by id, so these must live
             return copy.deepcopy(self._module, memo)
 
     def _getstate(self) -> Any:
-        with self._removed():
+        exact = {name: self._copies.for_pickle(member) for name, member in self._rounded_members().items()}
+        with self._removed(_parameters={**own_parameters(self._module), **exact}):
             return self._module.__getstate__()
 
     @contextmanager
-    def _removed(self) -> Iterator[None]:
+    def _removed(self, **instead: Any) -> Iterator[None]:
         attributes = vars(self._module)
-        copies = {name: self._copies.for_module(member) for name, member in self._members().items()}
-        plain = {**self._replaced, "_parameters": {**own_parameters(self._module), **copies}}
+        plain = {**self._replaced, **instead}
         for name, table in hook_tables(self._module).items():
             plain[name] = type(table)((key, hook) for key, hook in table.items() if key not in self._hooks)
         patched = {name: attributes.pop(name) for name in plain if name in attributes}

@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from zeroshard._engine import operations
 from zeroshard._errors import UnsupportedError
-from zeroshard._torch_private import allow_foreach, count_as_parameter, hollow_tensor, no_torch_function
+from zeroshard._torch_private import allow_foreach, count_as_parameter, hollow_tensor, no_torch_function, swap_contents
 
 if TYPE_CHECKING:
     from zeroshard._engine.unit import Member
 
 _SOURCE = "_zeroshard_source"
+_DERIVED: "WeakValueDictionary[int, StandIn]" = WeakValueDictionary()  # the living views and aliases, by id
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,29 @@ class Source:
     what: Literal["parameter", "gradient"]
     views: tuple[Callable[[Tensor], Tensor], ...] = ()  # to be applied to the whole tensor, in turn
     origin: "StandIn | None" = None  # the stand-in that this one is a view or alias of
-    lease: object = None
+    lease: object = None  # keeps the shards for as long as a view of them lives
+
+    @property
+    def dtype(self) -> torch.dtype:
+        kind = self.member.unit.kind
+        return kind.compute if self.what == "parameter" else kind.exact
+
+    def outline(self) -> Tensor:
+        """The stand-in's shape, strides and dtype, on the meta device."""
+        return self.view(torch.empty(self.member.shape, dtype=self.dtype, device="meta"))
+
+    def view(self, whole: Tensor) -> Tensor:
+        for view in self.views:
+            whole = view(whole)
+        return whole
 
     @property
     def label(self) -> str:
         return self.member.name + (".grad" if self.what == "gradient" else "")
+
+
+class _NoMemoryError(UnsupportedError, NotImplementedError):
+    """Libraries such as PEFT find out whether a tensor subclass has memory by catching NotImplementedError."""
 
 
 class StandIn(Tensor):
@@ -44,11 +64,11 @@ class StandIn(Tensor):
 
     @classmethod
     def for_parameter(cls, member: "Member") -> "StandIn":
-        return cls._make(Source(member, "parameter"), _outline(member, member.unit.kind.compute))
+        return cls._make(source := Source(member, "parameter"), source.outline())
 
     @classmethod
     def for_gradient(cls, member: "Member") -> "StandIn":
-        return cls._make(Source(member, "gradient"), _outline(member, member.unit.kind.exact))
+        return cls._make(source := Source(member, "gradient"), source.outline())
 
     @classmethod
     def _make(cls, source: Source, outline: Tensor) -> "StandIn":
@@ -73,7 +93,14 @@ class StandIn(Tensor):
         lease = source.member.unit.engine.lease
         views = source.views if view is None else (*source.views, view)
         origin = self if source.origin is None else source.origin
-        return self._make(replace(source, views=views, origin=origin, lease=lease and lease()), outline)
+        derived = self._make(replace(source, views=views, origin=origin, lease=lease and lease()), outline)
+        _DERIVED[id(derived)] = derived
+        return derived
+
+    def is_same(self, other: object) -> bool:
+        """Whether `other` is this stand-in, or its `.data` or `detach()`."""
+        source = other._zeroshard_source if isinstance(other, StandIn) else None
+        return other is self or (source is not None and source.origin is self and not source.views)
 
     def whole(self) -> Tensor:
         """An ordinary tensor with these values. It may share memory with the engine, so it is only for reading."""
@@ -85,20 +112,33 @@ class StandIn(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        if values is self:
+        source = self._zeroshard_source
+        if self.is_same(values):
             return
-        if (values.shape, values.device) != (self.shape, self.device) or values.dtype not in (
-            self.dtype,
-            self._zeroshard_source.member.unit.kind.exact,
-        ):
+        if source.origin is not None:
+            self.refuse("have a view of it pointed at other values", "Use copy_() on the view")
+        dtypes = (self.dtype, source.member.unit.kind.exact)
+        if (values.shape, values.device) != (self.shape, self.device) or values.dtype not in dtypes:
             self.refuse("be given another shape, dtype or device", "Change it before shard()")
+        self._part_from_aliases()
         self.data.copy_(values.detach())
 
-    def refuse(self, action: str, remedy: str) -> NoReturn:
-        raise UnsupportedError(f"{self._zeroshard_source.label} is sharded, so it cannot {action}. {remedy}.")
+    def _part_from_aliases(self) -> None:
+        """After `old = p.data; p.data = new`, `old` keeps its values. So it becomes an ordinary tensor."""
+        aliases = [alias for alias in _DERIVED.values() if alias._zeroshard_source.origin is self]
+        old = None
+        for alias in (alias for alias in aliases if not alias.requires_grad):
+            old = self.whole().clone() if old is None else old
+            del _DERIVED[id(alias)]
+            swap_contents(alias, ordinary := alias._zeroshard_source.view(old).detach())
+            self.trade_sources(alias, ordinary)
+
+    def refuse(self, action: str, remedy: str, error: type[UnsupportedError] = UnsupportedError) -> NoReturn:
+        raise error(f"{self._zeroshard_source.label} is sharded, so it cannot {action}. {remedy}.")
 
     def _refuse_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self.refuse("give out its memory", "Use a clone(), or work inside `with zeroshard.gathered(module):`")
+        remedy = "Use a clone(), or work inside `with zeroshard.gathered(module):`"
+        self.refuse("give out its memory", remedy, _NoMemoryError)
 
     data_ptr = share_memory_ = __dlpack__ = apply_ = map_ = map2_ = _refuse_memory  # type: ignore[assignment]
 
@@ -122,6 +162,9 @@ class StandIn(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self._copy(), spec)
 
+    def __float__(self) -> float:  # `torch.tensor([p, q])` calls it with dispatch to Python turned off
+        return float(self.whole())
+
     def tolist(self) -> Any:
         return self.whole().tolist()
 
@@ -129,10 +172,6 @@ class StandIn(Tensor):
         array = self._copy().numpy(force=force)
         array.flags.writeable = False  # a write to it would be lost
         return array
-
-
-def _outline(member: "Member", dtype: torch.dtype) -> Tensor:
-    return torch.empty(member.shape, dtype=dtype, device="meta")
 
 
 allow_foreach(StandIn)

@@ -17,6 +17,7 @@ from zeroshard._engine.edits import keep_edits
 from zeroshard._torch_private import tree_map_only
 
 if TYPE_CHECKING:
+    from zeroshard._engine.engine import Engine
     from zeroshard._engine.standin import Source, StandIn
     from zeroshard._engine.unit import Member, Unit
 
@@ -28,6 +29,8 @@ _ALSO_ELEMENTWISE = {aten.copy_, aten.fill_, aten.zero_, aten.lerp_, aten.masked
 
 
 def write(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets: "list[StandIn]") -> Any:
+    if targets[0]._zeroshard_source.what == "gradient":
+        operations.refuse_inside_backward(targets[0])
     listed = isinstance(args[0], list)
     firsts = args[0] if listed else args[:1]
     whole = [id(t) for t in targets if not t._zeroshard_source.views] == [id(t) for t in firsts]
@@ -35,14 +38,28 @@ def write(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets: "list
         for target in targets:  # like `p.grad = None` this only leaves a mark, and needs no meeting
             member = operations.current_source(target, settle=False).member
             member.unit.gradient.zero(member)
-    elif whole and _is_elementwise(op):
+    elif whole and _is_elementwise(op) and _operands_fit(args[1:], targets):
         _write_parts(op, args, kwargs, targets)
     elif op is _UNSCALE:  # some gradients are not sharded, or are the user's own tensors
         for tensor in firsts:
             op([tensor], *args[1:])
     else:
-        return _write_whole(op, args, kwargs, targets)
+        return _write_whole(op, op.overloadpacket.__name__, args, kwargs, targets)
     return None if listed else args[0]
+
+
+def collective(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets: "list[StandIn]") -> Any:
+    """A collective of the user's. A sharded tensor has one value, so it must leave the same on all ranks."""
+    name = op.overloadpacket.__name__
+    if name not in ("allreduce_", "broadcast_"):
+        targets[0].refuse(f"receive the result of {name.strip('_')}", "Use a clone()")
+
+    def finished(*args: Any, **kwargs: Any) -> Any:
+        tensors, work = op(*args, **kwargs)
+        work.wait()
+        return tensors, work
+
+    return _write_whole(finished, name, args, kwargs, targets)
 
 
 def _is_elementwise(op: Any) -> bool:
@@ -52,20 +69,38 @@ def _is_elementwise(op: Any) -> bool:
     return (pointwise and op.overloadpacket.__name__.endswith("_")) or op.overloadpacket in _ALSO_ELEMENTWISE
 
 
+def _operands_fit(operands: tuple[Any, ...], targets: "list[StandIn]") -> bool:
+    """Whether each can be cut like its target, and none is changed by another row of a `_foreach` call."""
+    rows = {(target._zeroshard_source.member, target._zeroshard_source.what): row for row, target in enumerate(targets)}
+    for operand in operands:
+        column = operand if isinstance(operand, list) else [operand] * len(targets)
+        if len(column) != len(targets):
+            return False
+        for row, value in enumerate(column):
+            if isinstance(value, Tensor) and value.layout != torch.strided:
+                return False
+            source = value._zeroshard_source if isinstance(value, standin.StandIn) else None
+            if source is not None and rows.get((source.member, source.what), row) != row:
+                return False
+    return True
+
+
 def _write_parts(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets: "list[StandIn]") -> None:
     """One call for each unit, so that only one at a time need be resident."""
     sources = [operations.current_source(target) for target in targets]
     listed = isinstance(args[0], list)
     # Operands are made ready before the meeting, as that may take gathers.
     columns = [
-        [_operand(value, target) for value, target in zip(arg, targets, strict=True)] if isinstance(arg, list) else arg
+        [_operand(value, target) for value, target in zip(arg, targets, strict=True)]
+        if isinstance(arg, list)
+        else tree_map_only(standin.StandIn, Tensor.clone, arg)
         for arg in (args[1:] if listed else [[arg] for arg in args[1:]])
     ]
     rows: dict[tuple[Unit, str], list[int]] = {}
     for row, source in enumerate(sources):
         rows.setdefault((source.member.unit, source.what), []).append(row)
     for engine in dict.fromkeys(flat.engine for flat, _ in rows):
-        with _meeting(op, [source for source in sources if source.member.unit.engine is engine]) as meeting:
+        with _meeting(op.overloadpacket.__name__, engine, sources) as meeting:
             found = []
             for (flat, what), indices in rows.items():
                 if flat.engine is not engine:
@@ -94,10 +129,14 @@ def _operand(value: Any, target: "StandIn") -> Callable[[Tensor, ExitStack], Any
         other = source.member
         if not source.views and other.unit.whole is None and _span(other) == _span(member):
             return lambda part, stack: _own_part(source, stack).to(part.device, part.dtype if alike else None)
-        value = operations.read(value).clone()
-    if value.dim():
-        value = member.part_of(value.expand(member.shape))
+        value = _cut(operations.read(value), member).clone()  # only the part, so that the gathered unit can go
+    else:
+        value = _cut(value, member)
     return lambda part, stack: value.to(part.device, part.dtype if alike and value.dim() else None)
+
+
+def _cut(operand: Tensor, member: "Member") -> Tensor:
+    return member.part_of(operand.expand(member.shape)) if operand.dim() else operand
 
 
 def _span(member: "Member") -> tuple[Any, ...]:
@@ -132,7 +171,7 @@ def _unscale(parts: list[Tensor], found: Tensor, inverse: Tensor) -> Tensor:
     return found
 
 
-def _write_whole(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets: "list[StandIn]") -> Any:
+def _write_whole(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], targets: "list[StandIn]") -> Any:
     sources = [operations.current_source(target) for target in targets]
     copies = {(source.member, source.what): operations.read_base(source).clone() for source in sources}
     stand_ins: dict[int, Tensor] = {}
@@ -140,7 +179,7 @@ def _write_whole(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets
     def ordinary(stand_in: "StandIn") -> Tensor:
         source = operations.current_source(stand_in)
         copy = copies.get((source.member, source.what))
-        tensor = operations.read(stand_in) if copy is None else operations.through_views(source, copy)
+        tensor = operations.read(stand_in) if copy is None else source.view(copy)
         stand_ins[id(tensor)] = stand_in
         return tensor
 
@@ -150,7 +189,7 @@ def _write_whole(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets
         if copy.shape != member.shape:
             targets[0].refuse("be resized", "Give `out=` a tensor of the result's shape")
     for engine in dict.fromkeys(source.member.unit.engine for source in sources):
-        with _meeting(op, [source for source in sources if source.member.unit.engine is engine]):
+        with _meeting(name, engine, sources):
             for (member, what), copy in copies.items():
                 if member.unit.engine is engine:
                     with _editing(member.unit, what) as shard:
@@ -159,10 +198,10 @@ def _write_whole(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets
     return tree_map_only(Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result)
 
 
-def _meeting(op: Any, sources: "list[Source]") -> AbstractContextManager[Meeting]:
-    call = f"a write to {sources[0].label} ({op.overloadpacket.__name__})"
+def _meeting(name: str, engine: "Engine", sources: "list[Source]") -> AbstractContextManager[Meeting]:
+    sources = [source for source in sources if source.member.unit.engine is engine]
     units = dict.fromkeys(source.member.unit for source in sources if source.what == "parameter")
-    return sources[0].member.unit.engine.writing(call, list(units))
+    return engine.writing(f"a write to {sources[0].label} ({name})", list(units))
 
 
 @contextmanager
