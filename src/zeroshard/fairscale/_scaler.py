@@ -1,0 +1,26 @@
+"""The loss scaler, with FairScale's order of arguments."""
+
+import torch.distributed as dist
+
+import zeroshard
+
+
+class ShardedGradScaler(zeroshard.ShardedGradScaler):
+    """`process_group` is not needed: an overflow is shared among the ranks that share the gradient."""
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+        process_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(
+            init_scale=init_scale,
+            growth_factor=growth_factor,
+            backoff_factor=backoff_factor,
+            growth_interval=growth_interval,
+            enabled=enabled,
+        )
