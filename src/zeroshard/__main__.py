@@ -1,0 +1,5 @@
+import sys
+
+from zeroshard._cli import main
+
+sys.exit(main())

@@ -1,0 +1,48 @@
+"""Say what each key of a config file means here, and print zeroshard's own form of it."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from zeroshard._cli.output import print_json, print_table, say, verdict
+from zeroshard._config import Verdict, explain
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="JSON, YAML or TOML, in our form, DeepSpeed's or FairScale's")
+
+
+def run(arguments: Namespace) -> int:
+    explanation = explain(arguments.file)
+    findings, config = explanation.findings, explanation.config
+    own = None if config is None else config.model_dump(mode="json", exclude_unset=True)
+    if arguments.json:
+        keys = [{**vars(found), "value": _as_json(found.value)} for found in findings]
+        print_json({"form": explanation.form, "config": own, "keys": keys})
+        return int(own is None)
+
+    say(f"{arguments.file} is in {explanation.form}'s form.")
+    rows = [
+        (found.key, verdict(found.verdict is not Verdict.REFUSED, found.verdict), found.detail) for found in findings
+    ]
+    print_table(["Key", "Verdict", "Meaning"], rows)
+    if lines := dict.fromkeys(found.line for found in findings if found.line):
+        say("Your loop needs:")
+        for line in lines:
+            say(f"  {line}")
+        say()
+    if own is None:
+        say("The file cannot be used until the refused keys are mended or removed.")
+        return 1
+    say("As zeroshard's own config:")
+    print_json(own)
+    return 0
+
+
+def _as_json(value: Any) -> Any:
+    """The value if JSON has a plain form for it, and None otherwise: YAML and TOML hold more than JSON can."""
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return None
+    return value
