@@ -35,8 +35,14 @@ class _Pass:
             self._end()
 
         # Autograd holds the only reference to `end`, and drops it uncalled if the pass raises.
-        self._ending = weakref.ref(end)
+        self._ending = weakref.ref(end, _Pass._dropped)
         after_backward(end)
+
+    @staticmethod
+    def _dropped(ending: object) -> None:
+        """At once, since the rank may next wait in a collective while others still send it gradients of this pass."""
+        if _Pass.current is not None and _Pass.current._ending is ending:
+            recover()
 
     @property
     def abandoned(self) -> bool:

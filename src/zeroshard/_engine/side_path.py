@@ -42,9 +42,10 @@ class SidePath:
         self._warn()
         host = out if out.is_cpu else torch.empty_like(out, device="cpu")
         parts = ranges(host, own.cuts)
+        # Before any copy from the device: its stream may be stuck behind a collective, and the senders must not wait.
+        self._move(verdict, receives=[(rank, parts[rank]) for rank in self._others])
         with own.place.using(own.tensor, write=False):
             parts[self._rank].copy_(own.tensor)
-        self._move(verdict, receives=[(rank, parts[rank]) for rank in self._others])
         out.copy_(host)
 
     def reduce(self, verdict: Verdict, buffer: Tensor) -> None:
