@@ -118,7 +118,7 @@ def test_a_rank_that_ends_early_makes_the_others_say_which_call_each_was_in(tmp_
 def test_a_rank_that_leaves_the_loop_for_a_barrier_is_a_deadlock_that_is_reported(tmp_path):
     for ending in run_to_the_end(tmp_path, 2, one_rank_leaves, 1, "barrier", stage=3):
         assert "Deadlock: rank 1" in ending.output
-        assert "rank 0: in the end of a backward pass" in ending.output
+        assert "rank 0: at the end of a backward pass" in ending.output
         assert f"rank 1: in its own code, at {__file__}" in ending.output
         assert ending.status == 1
 

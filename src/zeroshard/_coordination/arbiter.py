@@ -51,7 +51,7 @@ class Arbiter:
         state.wants.append(want)
         state.asked += 1
         state.since, state.counts, state.idle, state.in_collective_since = now, want.counts, False, None
-        state.abandoned = want.abandoned
+        state.abandoned, state.where = want.abandoned, ""
         self._wanting.setdefault(rank, want)
 
     def seen(self, rank: int, sighting: Sighting, now: float) -> None:

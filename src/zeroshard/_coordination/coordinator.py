@@ -150,7 +150,8 @@ class Coordinator:
 
     def meet(self, call: str, note: Any = None, *, timeout: float) -> list[Any]:
         """Wait for all ranks to come to `call`, and return their notes, which are anything that JSON can hold."""
-        return self._meet(Want(Ask.MEET, [call], f"in {call}", timeout, note=note))
+        doing = f"at {call}" if call.startswith("the ") else f"in {call}"
+        return self._meet(Want(Ask.MEET, [call], doing, timeout, note=note))
 
     def _meet(self, want: Want) -> list[Any]:
         verdict = self.ask(want)
@@ -246,11 +247,11 @@ class Coordinator:
         assert self._service is not None
         start = time.monotonic()
         while not self._unread:
+            self._service.check()
             if self._poll.poll(_POLL_SECS * 1000):
                 with self._blame:
                     self._unread += self._channel.receive()
                 continue
-            self._service.check()
             # The arbiter keeps the time, unless it is rank 0 itself that is frozen.
             if time.monotonic() - max(start, self._service.heard) > timeout + _GRACE_SECS:
                 self._service.fail(f"Rank {self.names[0]} has not answered for {timeout:.0f} s: it is frozen.")

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("zeroshard")
 _TORCH = str(Path(torch.__file__).parent) + os.sep
-_LIBRARIES = (_TORCH, str(Path(__file__).parents[1]) + os.sep, str(Path(threading.__file__)), "<")
+_LIBRARIES = (_TORCH, str(Path(__file__).parents[1]) + os.sep, str(Path(threading.__file__).parent) + os.sep, "<")
 # After a failure the user's thread has this long to come by and raise. It may be stuck in a collective for good.
 _EXIT_SECS = 5.0
 
