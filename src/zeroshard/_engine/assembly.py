@@ -53,6 +53,7 @@ def assemble(
     checks.check_ranks_agree(coordinator, config, plan, optimizers, device)
 
     engine = _equip(model, config, coordinator, device, ranks, sum(layout.size for layout in plan.layouts))
+    engine.declared_scope = optimizer_scope
     with plain():
         engine.buffers.move_to_device()
     with engine.meeting("shard()", engine.buffers.signature()) as meeting:

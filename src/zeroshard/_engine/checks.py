@@ -53,6 +53,8 @@ def check_optimizers(
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     scopes: list[Scope] = []
     by_parameter: dict[int, Scope] = {}
+    if not optimizers and declared is not None:  # for one that will come later
+        by_parameter = dict.fromkeys(names, scope_of(torch.optim.Optimizer, declared))
     for number, optimizer in enumerate(optimizers):
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise ConfigError(

@@ -22,6 +22,7 @@ from zeroshard._engine.registry import MEMBERS
 from zeroshard._engine.settling import settled_meeting
 from zeroshard._engine.unit import Member, Unit
 from zeroshard._errors import UnsupportedError
+from zeroshard._plan import Scope
 from zeroshard._storage import Place, Pool, trim_heap
 from zeroshard._transport import Reducer
 
@@ -56,6 +57,7 @@ class Engine:
         self.units: list[Unit] = []
         self.largest_unit = 0
         self.optimizers: list[OptimizerState] = []
+        self.declared_scope: Scope | None = None  # for optimizers that come later
         self.lease: weakref.ref[Lease] | None = None
         self.buffers = Buffers(model, self.coordinator.group, self.device)
         self.downloads = Downloads(self.device)

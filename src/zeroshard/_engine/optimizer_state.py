@@ -32,17 +32,21 @@ class OptimizerState:
 
     def __init__(self, engine: "Engine", optimizer: torch.optim.Optimizer, scope: Scope) -> None:
         self.engine = engine
-        self.optimizer = optimizer
+        self._optimizer = weakref.ref(optimizer)  # so that the state of one that the user has dropped can be freed
         self.scope = scope
         self.index = len(engine.optimizers)
         self.pieces: defaultdict[Any, State] = optimizer.state
         self._packed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._state_dict, self._load_state_dict = optimizer.state_dict, optimizer.load_state_dict
+
+    @property
+    def optimizer(self) -> Any:
+        """None once the user has dropped it."""
+        return self._optimizer()
 
     def groups(self) -> "dict[Member, dict[str, Any]]":
         """The optimizer's members, each with its group."""
         groups = {}
-        for group in self.optimizer.param_groups:
+        for group in getattr(self.optimizer, "param_groups", ()):
             for parameter in group["params"]:
                 groups[self.check(parameter)] = group
         return groups
@@ -124,7 +128,7 @@ class OptimizerState:
     def put_groups(self, groups: list[dict[str, Any]], **rest: Any) -> None:
         """Load `param_groups` as a `state_dict()` gives them, through the optimizer's own checks. State is kept."""
         try:
-            self._load_state_dict({**rest, "state": {}, "param_groups": groups})
+            type(self.optimizer).load_state_dict(self.optimizer, {**rest, "state": {}, "param_groups": groups})
         finally:
             self.optimizer.state = self.pieces
 
@@ -142,7 +146,7 @@ class OptimizerState:
     def state_dict(self) -> dict[str, Any]:
         """As an unsharded optimizer's, with whole CPU tensors. Any rank may call it, alone."""
         with self._whole():
-            return self._state_dict()
+            return dict(type(self.optimizer).state_dict(self.optimizer))
 
     def getstate(self) -> Any:
         with self._whole():

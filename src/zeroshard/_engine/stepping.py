@@ -1,6 +1,7 @@
 """`optimizer.step()`: the user's own optimizer, unchanged, with this rank's pieces in its groups for the moment."""
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import MethodType
@@ -79,11 +80,15 @@ class Stepper:
         members = engine.members
         graded = to_mask(i for i, member in enumerate(members) if member in groups and _has_gradient(member))
         call = "optimizer.step()" if not self._state.index else f"step() of optimizer {self._state.index + 1}"
-        with engine.meeting(call, [graded, engine.buffers.signature()]) as meeting:
+        dropped = [state.index for state in engine.optimizers if state.optimizer is None]
+        with engine.meeting(call, [graded, engine.buffers.signature(), dropped]) as meeting:
+            masks, signatures, drops = zip(*meeting.notes, strict=True)
             engine.coordinator.rebase()
-            _require_same_gradients(members, {mask for mask, _ in meeting.notes})
+            _require_same_gradients(members, set(masks))
+            for index in set(dropped).intersection(*drops):
+                engine.optimizers[index].release()
             self._step_units({member: group for member, group in groups.items() if _has_gradient(member)}, kwargs)
-            engine.buffers.follow_rank_0([signature for _, signature in meeting.notes])
+            engine.buffers.follow_rank_0(list(signatures))
             self._count(groups)
         return loss
 
@@ -246,7 +251,8 @@ def _adopt_late(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
             if (model := engine.model()) is not None and {*map(id, parameters)} & {*map(id, model.parameters())}:
                 refuse_strays(engine)
         return None
-    adopt(member.unit.engine, optimizer, scope_of(type(optimizer)))
+    gc.collect()  # it may be taking the place of another, whose state should go first
+    adopt(member.unit.engine, optimizer, scope_of(type(optimizer), member.unit.engine.declared_scope))
     with step_hooks_muted(optimizer):
         loss = optimizer.step(*args[1:], **kwargs)
     # The call that we are in goes on, so it is left nothing to do but return the loss.
