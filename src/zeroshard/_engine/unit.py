@@ -148,6 +148,8 @@ class Unit:
         self.gradient = Gradient(self)
         for member in self.members:
             member.accumulator = None
+            if isinstance(member.parameter.grad, StandIn):  # a cycle that the garbage collector cannot see
+                member.parameter.grad = None
 
     def _make_master(self, values: Tensor) -> None:
         place = self.engine.optimizer_place
