@@ -75,7 +75,7 @@ def estimate(
     if world_size % ranks:
         raise ConfigError(f"shard_size={ranks} does not divide the number of ranks, {world_size}.")
     probe = None if optimizer is None else _Probe(optimizer, optimizer_scope)
-    scopes = {id(p): probe.scope for p in model.parameters()} if probe else {}
+    scopes = {id(p): probe.scope for p in model.parameters() if p.requires_grad} if probe else {}
     plan = make_plan(model, ranks, config, scopes=scopes, units=units, keep_fp32=keep_fp32)
 
     def holdings(rank: int) -> Estimate:
@@ -85,7 +85,7 @@ def estimate(
         return Estimate(held["param"], held["grad"], held["optimizer"], buffers, held["offloaded"])
 
     buffers = sum(buffer.nbytes for buffer in model.buffers() if buffer.layout == torch.strided)
-    buffers += _transfer_bytes(plan.layouts, ranks, config, training=probe is not None)
+    buffers += _transfer_bytes(plan.layouts, ranks, world_size, config, training=probe is not None)
     # Equal cuts leave rank 0 the least padding. Whole tensors go to no more ranks than there are tensors.
     candidates = min(ranks, len(plan.parameters)) if probe and probe.scope == "tensor" else 1
     return max(map(holdings, range(max(candidates, 1))), key=lambda each: each.state_bytes + each.offloaded_bytes)
@@ -156,7 +156,7 @@ def _unit_bytes(layout: Layout, rank: int, config: Config, probe: _Probe | None)
     return held
 
 
-def _transfer_bytes(layouts: list[Layout], ranks: int, config: Config, *, training: bool) -> int:
+def _transfer_bytes(layouts: list[Layout], ranks: int, world_size: int, config: Config, *, training: bool) -> int:
     """The largest units that can be gathered, and being reduced, at one time."""
     gathered = sorted((layout.size * layout.kind.compute.itemsize for layout in layouts), reverse=True)
     if config.stage < 3 or (ranks == 1 and not offloads_parameters(config)):
@@ -168,4 +168,7 @@ def _transfer_bytes(layouts: list[Layout], ranks: int, config: Config, *, traini
     staged = [layout for layout in trained if config.stage > 1 or layout.kind.gradient != layout.kind.reduce]
     in_flight = config.overlap.max_pending_syncs if config.overlap.enabled and ranks > 1 else 0
     reduced = sorted((layout.size * layout.kind.reduce.itemsize for layout in staged), reverse=True)
-    return sum(gathered) + sum(reduced[: 1 + in_flight])
+    # Across groups a shard is averaged in a copy, beside which the other groups' parts arrive.
+    averaged = sorted((2 * layout.size * layout.kind.reduce.itemsize // ranks for layout in trained), reverse=True)
+    across = (config.overlap.max_pending_syncs if config.overlap.enabled else 1) * (world_size > ranks)
+    return sum(gathered) + sum(reduced[: 1 + in_flight]) + sum(averaged[:across])

@@ -95,6 +95,7 @@ class _Builder(TorchFunctionMode):
             result = self._filed(result)
         if in_file(result) and result.nbytes >= _LARGE_BYTES and result.is_contiguous():
             self._arena.advise(result, mmap.MADV_DONTNEED)
+            trim_heap()  # or the originals of what was moved would add up there
         return result
 
     def adopt(self, parameter: Tensor) -> None:
