@@ -99,8 +99,9 @@ def assert_same(results, expected, tolerance=2e-5):
         ({"stage": 3, "activation_checkpointing": True}, {"family": "mixtral", "eval_on_start": True}),
         ({"stage": 3, "transport": "network"}, {"lora": {}, "gradient_accumulation_steps": 2}),
         ({"stage": 3}, {"optim": "adafactor"}),
+        ({"stage": 3}, {"torch_compile_backend": "eager", "max_steps": 2, "family": "gpt2"}),
     ],
-    ids=["stage1", "short_last_step", "evaluation", "no_clipping", "recomputed", "lora", "adafactor"],
+    ids=["stage1", "short_last_step", "evaluation", "no_clipping", "recomputed", "lora", "adafactor", "compiled"],
 )
 def test_losses_norms_and_weights_match_the_stock_trainer(ranks, tmp_path, config, options):
     assert_same(ranks(2).run(launched, fit, tmp_path, config, **options), fit(tmp_path, None, **options))
@@ -180,6 +181,20 @@ def evaluate_first(folder, config):
 
 def test_a_subclass_evaluates_then_trains_then_generates(ranks, tmp_path):
     assert_same(ranks(2).run(launched, evaluate_first, tmp_path, {"stage": 3}), evaluate_first(tmp_path, None))
+
+
+def train_twice(folder, config, anew):
+    trainer = make_trainer(folder, config, max_steps=2)
+    if anew:
+        trainer.model_init = lambda: build("llama")
+    trainer.train()
+    trainer.train()
+    return outcome(trainer)
+
+
+@pytest.mark.parametrize("anew", [False, True], ids=["same_model", "model_init"])
+def test_train_can_be_called_again(ranks, tmp_path, anew):
+    assert_same(ranks(2).run(launched, train_twice, tmp_path, {"stage": 3}, anew), train_twice(tmp_path, None, anew))
 
 
 def two_trainers(folder):

@@ -60,6 +60,8 @@ def _conflicts(config: Config, args: TrainingArguments) -> Iterator[str]:
             yield f"{name}=True does not go with zeroshard's activation_checkpointing. Switch one off."
     if args.auto_find_batch_size:
         yield "auto_find_batch_size=True restarts training on one rank alone, which zeroshard= cannot follow."
+    if args.save_on_each_node:
+        yield "save_on_each_node=True does not go with zeroshard=, whose checkpoints need one shared folder."
     if args.n_gpu > 1:
         yield f"The Trainer would use DataParallel on {args.n_gpu} GPUs, but zeroshard= needs torchrun."
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
