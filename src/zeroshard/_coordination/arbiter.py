@@ -94,7 +94,7 @@ class Arbiter:
 
     def _decide_one(self, now: float) -> bool:
         by_ask: dict[Ask, dict[int, Want]] = {ask: {} for ask in Ask}
-        promised = {}
+        promised: dict[int, Want] = {}
         for rank, want in self._wanting.items():
             (promised if want.promised else by_ask[want.ask])[rank] = want
         if fetches := by_ask[Ask.FETCH]:

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from zeroshard._coordination.hub import Hub, connect
 from zeroshard._coordination.protocol import Ask, Message, Sighting, Verdict, Want
-from zeroshard._coordination.reports import LATE
+from zeroshard._coordination.reports import LATE, users_line
 from zeroshard._coordination.service import Service
 from zeroshard._coordination.wire import Wire
 from zeroshard._errors import RankError, ZeroShardError
@@ -90,7 +90,7 @@ class Coordinator:
             dist.all_gather_object(introductions, introductions[0], group)
         self.hosts: list[str] = [host for host, _ in introductions]
         token = introductions[0][1]
-        store = dist.PrefixStore(f"zeroshard/{token[:8]}", store_of(group))
+        store = dist.PrefixStore(f"zeroshard/{token[:8]}", store_of(group))  # type: ignore[attr-defined]
         if self.size > 1:
             address: list[Any] = [None]
             if self.rank == 0:
@@ -307,6 +307,5 @@ def _fatal_exception() -> BaseException | None:
 
 
 def _describe(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}"[:2000] + where
+    where = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return f"{type(error).__name__}: {error}"[:2000] + f" (at {where})" * bool(where)

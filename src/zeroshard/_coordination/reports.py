@@ -1,9 +1,17 @@
 """What users read when ranks do not agree: which rank, what it was doing, what the others waited for, the fix."""
 
+import os
+import sysconfig
 from collections.abc import Iterable, Mapping
 from itertools import groupby
+from pathlib import Path
+from types import FrameType
+
+import torch
 
 _MOST_LINES = 6
+_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parents[1], sysconfig.get_path("stdlib"))
+_NOT_THE_USERS = ("<", *(f"{folder}{os.sep}" for folder in _FOLDERS))
 
 MISMATCH = (
     "Every rank must make these calls, in one order: backward outside no_sync(), optimizer.step(), writes to "
@@ -24,6 +32,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda item: item[1] - item[0])]
     listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
     return f"rank{'s' * (len(ordered) > 1)} {listed}"
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first of these places that is not in Python, PyTorch or zeroshard, as "file:line", or else ""."""
+    places = (f"{frame.f_code.co_filename}:{line}" for frame, line in frames)
+    return next((place for place in places if not place.startswith(_NOT_THE_USERS)), "")
 
 
 def report(headline: str, activities: Mapping[int, str], remedy: str = "") -> str:

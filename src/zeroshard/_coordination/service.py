@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from zeroshard._coordination.protocol import Channel, Message, Sighting, Verdict
+from zeroshard._coordination.reports import users_line
 from zeroshard._errors import RankError
 
 if TYPE_CHECKING:
     from zeroshard._coordination.coordinator import Client
 
 _log = logging.getLogger("zeroshard")
-_TORCH = str(Path(torch.__file__).parent) + os.sep
-_LIBRARIES = (_TORCH, str(Path(__file__).parents[1]) + os.sep, str(Path(threading.__file__).parent) + os.sep, "<")
+_DISTRIBUTED = str(Path(torch.distributed.__file__).parent)
 # After a failure the user's thread has this long to come by and raise. It may be stuck in a collective for good.
 _EXIT_SECS = 5.0
 
@@ -110,9 +110,8 @@ class Service:
     def _say_where(self) -> None:
         sighting = self._progress()
         frame = sys._current_frames().get(self._user_thread)
-        stack = [(at.f_code.co_filename, line) for at, line in traceback.walk_stack(frame)] if frame else []
-        sighting.where = next((f"{file}:{line}" for file, line in stack if not file.startswith(_LIBRARIES)), "")
+        sighting.where = users_line(traceback.walk_stack(frame)) if frame else ""
+        in_distributed = frame is not None and frame.f_code.co_filename.startswith(_DISTRIBUTED)
         # On an accelerator a collective returns at once, and the thread blocks in whatever next needs its result.
-        in_distributed = any(file.startswith(_TORCH + "distributed") for file, _ in stack[:1])
         sighting.in_collective = in_distributed or torch.cuda.is_initialized()
         self.send({"seen": vars(sighting)})

@@ -16,7 +16,7 @@ _NEVER = timedelta(days=30)
 
 
 class Wire:
-    def __init__(self, store: dist.Store, rank: int, size: int, blame: Callable[[], AbstractContextManager[None]]):
+    def __init__(self, store: Any, rank: int, size: int, blame: Callable[[], AbstractContextManager[None]]):
         self._group: Any = dist.ProcessGroupGloo(store, rank, size, _NEVER) if size > 1 else None
         self._blame = blame
         self._jobs: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]] = queue.SimpleQueue()
