@@ -4,6 +4,7 @@ A save makes an empty draft, writes its data files, fills the draft, and renames
 the one moment at which the old checkpoint becomes the new.
 """
 
+import errno
 import logging
 import os
 from contextlib import suppress
@@ -57,7 +58,7 @@ def sweep(folder: Path) -> None:
         names = os.listdir(folder)
         for name in filter(DRAFT_FILE.fullmatch, names):
             os.unlink(folder / name)
-        listed = read_manifest(folder).files if os.path.lexists(folder / MANIFEST) else {}
+        listed = read_manifest(folder).files if MANIFEST in os.listdir(folder) else {}
         for name in filter(DATA_FILE.fullmatch, names):
             if name not in listed:
                 os.unlink(folder / name)
@@ -98,8 +99,10 @@ def sync(folder: Path) -> None:
     """Bring the folder's list of names to the disk."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with suppress(OSError):  # some network file systems refuse, and need no such call
-            os.fsync(descriptor)
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems have no such call
+            raise
     finally:
         os.close(descriptor)
 

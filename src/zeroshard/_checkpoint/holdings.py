@@ -11,10 +11,7 @@ from torch.optim import Optimizer
 
 from zeroshard._checkpoint.manifest import Weight
 from zeroshard._checkpoint.tensor_file import Outgoing, name_of
-from zeroshard._engine import Engine, Member, OptimizerState, engine_of, engines_in
-from zeroshard._engine.modes import plain
-from zeroshard._engine.registry import MEMBERS
-from zeroshard._engine.stepping import adopt
+from zeroshard._engine import MEMBERS, Engine, Member, OptimizerState, adopt, engine_of, engines_in, plain
 from zeroshard._errors import CheckpointError, ConfigError
 from zeroshard._plan import scope_of
 from zeroshard._storage import Place
@@ -152,8 +149,10 @@ class Holdings:
         if self.engine is None or not any(id(parameter) in MEMBERS for parameter in parameters):
             return HeldOptimizer(optimizer, None, groups)
         # A trainer's wrapper round an optimizer shares its groups.
-        states = (state for state in self.engine.optimizers if state.optimizer.param_groups is optimizer.param_groups)
+        states = (
+            s for s in self.engine.optimizers if s.optimizer and s.optimizer.param_groups is optimizer.param_groups
+        )
         if (state := next(states, None)) is None:  # made after shard(), and yet to take a step
-            adopt(self.engine, optimizer, scope_of(type(optimizer)))
+            adopt(self.engine, optimizer, scope_of(type(optimizer), self.engine.declared_scope))
             state = self.engine.optimizers[-1]
         return HeldOptimizer(state.optimizer, state, groups)

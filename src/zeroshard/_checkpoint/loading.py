@@ -143,7 +143,9 @@ class _Job:
         groups, count = [], 0
         for index, (group, members) in enumerate(zip(saved, each.groups, strict=True)):
             names = [self._reader.weights[held.name].name for held in members]
-            _require_same(group["params"], names, f"In group {index} of the {each.kind}, {self._folder} differs:", "it")
+            _require_same(
+                group["params"], names, f"In group {index} of the {each.kind}, {self._folder} differs:", "the optimizer"
+            )
             group.pop("param_names", None)
             groups.append({**group, "params": list(range(count, count := count + len(members)))})
         return groups

@@ -16,6 +16,7 @@ MANIFEST = "zeroshard-manifest.json"
 FORMAT = "zeroshard-checkpoint"
 VERSION = 1
 LARGEST_MANIFEST = 1 << 25
+_MOST_FILES = 1 << 18
 
 Role = Literal["model", "optimizer", "rank"]
 
@@ -150,6 +151,8 @@ def _parse(text: bytes, path: Path) -> Manifest:
             f"{path} has format version {body['version']}, newer than this zeroshard's {VERSION}. Upgrade zeroshard."
         )
     checksum = body.pop("xxh3_128", None)
+    if len(body) > 100 or (isinstance(body.get("files"), dict) and len(body["files"]) > _MOST_FILES):
+        raise ValueError("it has too many entries")
     manifest = Manifest.model_validate({key: body[key] for key in body.keys() - {"format", "version"}})
     if checksum != _checksum(body):
         raise ValueError("its checksum does not match its contents")

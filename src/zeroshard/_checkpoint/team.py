@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-
 from zeroshard._engine import Engine
 from zeroshard._errors import CheckpointError, RankError
 from zeroshard._torch_private import store_of
@@ -27,7 +25,8 @@ class Team:
 
     def each(self, action: Callable[[], Any]) -> list[Any]:
         """Run `action` on every rank, and return the results, which JSON must be able to hold."""
-        cause, report = None, [None, None]
+        cause: Exception | None = None
+        report: _Report = [None, None]
         try:
             report[1] = action()
         except RankError:
@@ -56,27 +55,29 @@ class BackgroundTeam(Team):
 
     def __init__(self, engine: Engine | None, call: str, token: str) -> None:
         super().__init__(engine, call)
+        self._token = token
         self._round = 0
         if engine is not None:
-            self._store = dist.PrefixStore(f"zeroshard/save/{token}", store_of(engine.coordinator.group))
+            self._store = store_of(engine.coordinator.group)
 
     def _trade(self, report: _Report) -> list[_Report]:
         self._round += 1
+        prefix = f"zeroshard/save/{self._token}/{self._round}"
         deadline, others = time.monotonic() + self._timeout, range(1, self.size)
         if self.rank:
-            self._store.set(f"{self._round}/from/{self.rank}", json.dumps(report))
-            return [self._take(f"{self._round}/to/{self.rank}", 0, deadline + self._timeout)]
-        reports = [report, *(self._take(f"{self._round}/from/{rank}", rank, deadline) for rank in others)]
+            self._store.set(f"{prefix}/from/{self.rank}", json.dumps(report))
+            return [self._take(f"{prefix}/to/{self.rank}", 0, deadline + self._timeout)]
+        reports = [report, *(self._take(f"{prefix}/from/{rank}", rank, deadline) for rank in others)]
         failure = next((failure for failure, _ in reports if failure is not None), None)
         for rank in others:
-            self._store.set(f"{self._round}/to/{rank}", json.dumps([failure, None]))
+            self._store.set(f"{prefix}/to/{rank}", json.dumps([failure, None]))
         return reports
 
     def _take(self, key: str, sender: int, deadline: float) -> _Report:
         """It polls, since a blocking wait would hold the store's one connection against the user's thread."""
         assert self._coordinator is not None
         while not self._store.check([key]):
-            if (failure := getattr(self._coordinator, "failure", None)) is not None:
+            if (failure := self._coordinator.failure) is not None:
                 raise RankError(failure)
             if time.monotonic() > deadline:
                 late = f"Rank {self._coordinator.names[sender]} has not done its part of {self._call} in time."

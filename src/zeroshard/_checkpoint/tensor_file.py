@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
 from zeroshard._errors import CheckpointError
 
@@ -62,6 +62,8 @@ class Outgoing:
 
     @classmethod
     def of(cls, key: str, tensor: Tensor) -> "Outgoing":
+        if type(tensor) not in (Tensor, nn.Parameter):  # a stand-in, say, whose values are not at its address
+            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
         return cls(key, tensor.dtype, tuple(tensor.shape), lambda: nullcontext(tensor))
 
     @property
@@ -170,7 +172,9 @@ def understanding(path: Path) -> Iterator[None]:
     """For code that takes a file's contents to be what they should be."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+    except CheckpointError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise CheckpointError(f"{path} is damaged: {repr(error)[:300]}. Use another checkpoint.") from error
 
 
