@@ -11,6 +11,7 @@ from zeroshard._engine.assembly import assemble
 from zeroshard._engine.backward import skip_backward
 from zeroshard._engine.checks import check_model
 from zeroshard._engine.engine import Engine
+from zeroshard._engine.exchange import IN_FLIGHT_BYTES
 from zeroshard._engine.gathered import gathered
 from zeroshard._engine.modes import plain
 from zeroshard._engine.optimizer_state import OptimizerState
@@ -19,6 +20,7 @@ from zeroshard._engine.stepping import adopt
 from zeroshard._engine.unit import Member, Unit
 
 __all__ = [
+    "IN_FLIGHT_BYTES",
     "MEMBERS",
     "Engine",
     "Member",

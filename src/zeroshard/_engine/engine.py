@@ -60,7 +60,7 @@ class Engine:
         self.declared_scope: Scope | None = None  # for optimizers that come later
         self.lease: weakref.ref[Lease] | None = None
         self.buffers = Buffers(model, self.coordinator.group, self.device)
-        self.downloads = Downloads(self.device)
+        self.downloads = Downloads(self.device, self.offloaded)
         self.exchange = Exchange(self, reducer)
         self.cache = Cache(self)
 

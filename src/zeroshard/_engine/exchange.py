@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _PATIENCE_SECS = {"cpu": 0.5}
 _ACCELERATOR_PATIENCE_SECS = 5.0
 _WARM_UP_STEPS = 2
+IN_FLIGHT_BYTES = 1 << 26
 _FENCE = -1  # in a reduction's key, in place of a unit: nothing is sent
 
 
@@ -81,7 +82,9 @@ class Exchange:
 
     def staging(self, unit: "Unit") -> Tensor:
         """A flat buffer in which to collect the unit's gradients."""
-        self._limit(self._overlap.max_pending_syncs)
+        # One large reduction keeps the link busy by itself, and each further one would hold a buffer of its size.
+        while len(self._reductions) > 1 and sum(_nbytes(other) for other, _ in self._reductions) > IN_FLIGHT_BYTES:
+            self._finish_oldest()
         return self._transport.pool.take(unit.size, unit.kind.reduce)
 
     def reclaim(self, unit: "Unit") -> None:
@@ -107,7 +110,9 @@ class Exchange:
                 self._launch_reduce(verdict, buffer, confirm)
 
     def drain(self) -> None:
+        """Finish all reductions. Offloaded state may then be used by the host."""
         self._limit(0)
+        self.engine.downloads.finish()
 
     def settled(self) -> None:
         """From here on any rank may read the gradients."""
@@ -170,7 +175,7 @@ class Exchange:
         launched = self._reducer.reduce(transfer, buffer, unit.gradient.receiver(), self.next_seed())
         self._reductions.append((unit, self._awaited(launched, unit.name, confirm)))
         if not self._overlap.enabled:
-            self.drain()
+            self._finish_oldest()
 
     def _transfer(self, verdict: Verdict, cuts: Sequence[int], dtype: torch.dtype) -> Transfer:
         tag = zlib.crc32(repr(verdict.key).encode()) >> 3
@@ -198,6 +203,10 @@ class Exchange:
             self._finish_oldest()
             return True
         return False
+
+
+def _nbytes(unit: "Unit") -> int:
+    return unit.size * unit.kind.reduce.itemsize
 
 
 def describe(unit: "Unit") -> str:

@@ -1,5 +1,6 @@
 """Running the engine's own tensor code inside whatever mode the user's code is in, and on any device."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -21,13 +22,16 @@ def _out_of_inference() -> Iterator[None]:
 class Downloads:
     """Copies from the device to the host that leave the compute stream alone. On a CPU there is nothing to do."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, offloaded: bool) -> None:
         self._device = device
+        self._offloaded = offloaded
+        self._lock = threading.Lock()  # a stream is a context for one thread at a time
         self._stream = None if device.type == "cpu" else torch.Stream(device)
         self._written: torch.Event | None = None
 
     def mark(self) -> None:
         """All state has been written, as far as the current stream has got."""
+        self.finish()
         if self._stream is not None:
             self._written = torch.accelerator.current_stream(self._device).record_event()
 
@@ -35,7 +39,7 @@ class Downloads:
         """The values as of the last `mark`. For the service thread: compute may be stuck behind a collective."""
         if self._stream is None or self._written is None or tensor.is_cpu:
             return tensor.cpu()
-        with self._stream:
+        with self._lock, self._stream:
             self._stream.wait_event(self._written)
             return tensor.cpu()
 
@@ -48,5 +52,5 @@ class Downloads:
 
     def finish(self) -> None:
         """Wait for the copies that the compute stream makes to and from offloaded state, before the host uses it."""
-        if self._stream is not None:
+        if self._stream is not None and self._offloaded:
             torch.accelerator.current_stream(self._device).synchronize()

@@ -74,8 +74,7 @@ def _settle(engine: "Engine", usage: list[dict[str, str]]) -> None:
     _finish(engine, averaging, leave=0)
     if units:
         engine.exchange.settled()
-    if engine.offloaded:
-        engine.downloads.finish()
+    engine.downloads.finish()
 
 
 def _average(engine: "Engine", unit: "Unit", total: Sum) -> Pending:
