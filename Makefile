@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test fuzz lint install
+.PHONY: help demo test test-gpu fuzz lint install
 
 help:
 	@echo "make demo     train a small GPT on 2 ranks at stage 3 (ARGS='--text FILE' for your own text)"
 	@echo "make test     run the tests (ARGS='tests/config' for some of them)"
+	@echo "make test-gpu run the tests that need one CUDA device"
 	@echo "make fuzz     run 2,000 generated training programs against the unsharded reference"
 	@echo "make bench    measure zeroshard beside its peers, which it installs"
 	@echo "make lint     check style, types and the layering of imports"
@@ -18,6 +19,9 @@ demo: $(VENV)/.core
 
 test: install
 	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: install
+	$(BIN)/python -m pytest tests/gpu $(ARGS)
 
 fuzz: install
 	$(BIN)/python -m tests.fuzz --programs 2000 $(ARGS)
