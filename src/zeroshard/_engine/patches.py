@@ -112,8 +112,8 @@ class Patch:
         for parameter in self._module.parameters(recurse):
             if id(parameter) in MEMBERS and parameter.dtype not in tried:
                 tried.add(parameter.dtype)
-                probe = torch.empty(0, dtype=parameter.dtype, device=parameter.device)
-                if convert(probe) is not probe:
+                probe = convert(torch.empty(0, dtype=parameter.dtype, device=parameter.device))
+                if (probe.dtype, probe.device) != (parameter.dtype, parameter.device):
                     raise UnsupportedError(
                         f"{MEMBERS[id(parameter)].name} is sharded, so its dtype and device cannot change. Convert "
                         "the model before shard(), pass precision= or device= to it, or convert a copy.deepcopy()."

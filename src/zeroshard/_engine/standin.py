@@ -59,6 +59,7 @@ class StandIn(Tensor):
     __torch_function__ = no_torch_function
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return operations.dispatch(op, args, kwargs or {})
 
@@ -87,6 +88,7 @@ class StandIn(Tensor):
         if isinstance(parameter, StandIn):
             count_as_parameter(parameter)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def derive(self, outline: Tensor, view: Callable[[Tensor], Tensor] | None) -> "StandIn":
         """A stand-in for a view of this one, so that a write through it is not lost."""
         source = self._zeroshard_source
@@ -102,6 +104,7 @@ class StandIn(Tensor):
         source = other._zeroshard_source if isinstance(other, StandIn) else None
         return other is self or (source is not None and source.origin is self and not source.views)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def whole(self) -> Tensor:
         """An ordinary tensor with these values. It may share memory with the engine, so it is only for reading."""
         return operations.read(self)
