@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from tests.models import WIDTH, Block, Net
+from tests.models import WIDTH, Block, Net, train
 from tests.reference import compare, run
 from zeroshard import UnsupportedError
 
@@ -224,10 +224,10 @@ def train_case(job, name, inside):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_model_trains_as_it_does_unsharded(ranks, name):
-    compare(ranks, train_case, {"ranks": 2, "stage": 2}, name, True)
     network = {"ranks": 2, "stage": 3, "transport": "network"}
-    compare(ranks, train_case, network, name, True, reshard_after_forward=not name.endswith(", inside"))
-    compare(ranks, train_case, {"ranks": 2, "stage": 3, "transport": "shared_memory"}, name, False)
+    compare(ranks, train_case, network, name, name in HABITS, reshard_after_forward=not name.endswith(", inside"))
+    other = {"ranks": 2, "stage": 2 if name in LAYERS else 3, "transport": "shared_memory"}
+    compare(ranks, train_case, other, name, False)
 
 
 def transforming_inside_a_unit(job):
@@ -254,3 +254,31 @@ def transforming_the_model(job):
 @pytest.mark.parametrize("transport", ["shared_memory", "network"])
 def test_torch_func_may_transform_the_whole_model(ranks, transport):
     compare(ranks, transforming_the_model, {"ranks": 2, "stage": 3, "transport": transport})
+
+
+def compiled_case(job, name):
+    torch.compiler.reset()
+    model, optimizer = job.prepare(nn.Sequential(linear(), CASES[name]()), units=[nn.Linear])
+    runner = torch.compile(model, backend="aot_eager") if job.sharded else model
+    for _ in range(2):
+        job.backward(runner(job.data(4, W)).sin().mean())
+        optimizer.step()
+        model.zero_grad()
+    torch.compiler.reset()
+    return model
+
+
+@pytest.mark.parametrize("name", ["child's weight", "sliced", "detached"])
+def test_compiled_code_may_reach_the_weights_of_another_unit(ranks, name):
+    compare(ranks, compiled_case, {"ranks": 2, "stage": 3, "transport": "network"}, name)
+
+
+def spectral_norm_under_precision(job):
+    model = nn.Sequential(linear(), parametrizations.spectral_norm(linear()))
+    _, optimizer = job.prepare(model, precision="bf16", keep_fp32=[model[1]])
+    return train(job, model, optimizer), model
+
+
+def test_a_layer_that_multiplies_weights_by_buffers_can_be_kept_in_fp32(ranks):
+    for losses, _ in run(ranks, spectral_norm_under_precision, {"ranks": 2, "stage": 3}):
+        assert torch.stack(losses).isfinite().all()

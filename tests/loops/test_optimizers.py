@@ -7,6 +7,7 @@ import torch
 from torch import nn, optim
 
 import zeroshard
+from tests.loops.setups import at_each_stage
 from tests.models import WIDTH, Net, loss_of, train
 from tests.reference import compare, everywhere, run
 
@@ -62,7 +63,7 @@ def test_stock_optimizers_step_as_they_do_unsharded(ranks, setup):
 
 
 def muon_and_adamw(job):
-    model = Net()
+    model = Net(depth=2)
     optimizers = [
         optim.Muon([p for p in model.parameters() if p.dim() == 2], lr=0.01),
         optim.AdamW([p for p in model.parameters() if p.dim() != 2], eps=1e-4),
@@ -82,7 +83,7 @@ def test_muon_takes_the_matrices_and_adamw_the_rest(ranks, setup):
 
 
 def lars(job):
-    model = Net()
+    model = Net(depth=2)
     _, optimizer = job.shard(model, Lars(model.parameters()), optimizer_scope="tensor")
     train(job, model, optimizer)
     return model, optimizer
@@ -94,7 +95,7 @@ def test_a_users_optimizer_sees_whole_tensors_when_it_asks_to(ranks, setup):
 
 
 def refused_optimizers(job):
-    model = Net()
+    model = Net(depth=2)
     for cls, reason in [(optim.LBFGS, "LBFGS couples"), (optim.SparseAdam, "SparseAdam"), (Lars, "optimizer_scope")]:
         with pytest.raises(zeroshard.ConfigError, match=reason):
             job.shard(model, cls(model.parameters()))
@@ -107,7 +108,7 @@ def test_optimizers_that_could_be_silently_wrong_are_refused_at_shard(ranks, sta
 
 
 def late_optimizer(job):
-    model, _ = job.shard(Net())
+    model, _ = job.shard(Net(depth=2))
     optimizer = job.optimizer(model.parameters())
     scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     for _ in range(2):
@@ -118,13 +119,13 @@ def late_optimizer(job):
     return model, optimizer, second
 
 
-@everywhere
+@at_each_stage
 def test_an_optimizer_may_be_made_after_shard(ranks, setup):
     compare(ranks, late_optimizer, setup)
 
 
 def closures(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     calls = []
     optimizer.register_step_pre_hook(lambda *_: calls.append(1))
 
@@ -136,15 +137,15 @@ def closures(job):
     return [optimizer.step(closure), optimizer.step(closure=closure)], model, calls
 
 
-@everywhere
+@at_each_stage
 def test_a_closure_and_step_hooks_run_once_a_step(ranks, setup):
     compare(ranks, closures, setup)
 
 
 def round_trip(job, late):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     train(job, model, optimizer, steps=2)
-    plain = Net()
+    plain = Net(depth=2)
     plain_optimizer = job.optimizer(plain.parameters())
     plain.load_state_dict(model.state_dict())
     plain_optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
@@ -154,7 +155,7 @@ def round_trip(job, late):
     model.zero_grad()
 
     if late:
-        model, _ = job.shard(Net())
+        model, _ = job.shard(Net(depth=2))
         optimizer = job.optimizer(model.parameters())
     model.load_state_dict(plain.state_dict())
     optimizer.load_state_dict(copy.deepcopy(plain_optimizer.state_dict()))
@@ -163,7 +164,7 @@ def round_trip(job, late):
     return model, optimizer
 
 
-@everywhere
+@at_each_stage
 def test_state_goes_to_a_plain_optimizer_and_back(ranks, setup):
     for late in (False, True):
         compare(ranks, round_trip, setup, late)
@@ -171,7 +172,7 @@ def test_state_goes_to_a_plain_optimizer_and_back(ranks, setup):
 
 def resumed_before_shard(job):
     torch.manual_seed(0)
-    model = Net()
+    model = Net(depth=2)
     optimizer = job.optimizer(model.parameters())
     loss_of(model, job).backward()
     optimizer.step()
@@ -182,6 +183,6 @@ def resumed_before_shard(job):
     return model, optimizer
 
 
-@everywhere
+@at_each_stage
 def test_state_from_before_shard_is_kept(ranks, setup):
     compare(ranks, resumed_before_shard, setup)

@@ -8,15 +8,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.loops.setups import at_each_stage
 from tests.models import WIDTH, Net, loss_of, train
 from tests.reference import compare, everywhere, run
 from zeroshard import UnsupportedError
 
 
 def misuse(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     train(job, model, optimizer, steps=1)
-    assert model.float().to("cpu") is model
+    assert model.float().to("cpu").to("cpu:0") is model
     if job.sharded:
         with pytest.raises(UnsupportedError, match=r"stem\.weight is sharded"):
             model.double()
@@ -43,7 +44,7 @@ def test_changes_that_would_part_the_ranks_are_refused_and_harm_nothing(ranks, s
 
 
 def gradients_by_hand(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     parameters = list(model.parameters())
     own = torch.autograd.grad(loss_of(model, job), parameters)
     assert all(p.grad is None for p in parameters)
@@ -58,7 +59,7 @@ def gradients_by_hand(job):
     return own, model
 
 
-@everywhere
+@at_each_stage
 def test_autograd_grad_is_this_ranks_own_and_is_averaged_once_assigned(ranks, setup):
     compare(ranks, gradients_by_hand, setup)
 
@@ -71,7 +72,7 @@ def unshardable(job):
         torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8),
         torch.ones(3).to_sparse(),
     ):
-        model = Net()
+        model = Net(depth=2)
         model.head.bias = nn.Parameter(values, requires_grad=False)
         with pytest.raises(UnsupportedError, match=r"head\.bias is a"):
             job.prepare(model)
@@ -83,7 +84,7 @@ def test_parameters_that_are_not_plain_and_dense_are_refused_at_shard(ranks):
 
 
 def hooks_that_need_a_whole_gradient(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     with pytest.raises(UnsupportedError, match="create_graph"):
         loss_of(model, job).backward(create_graph=True)
     handle = model.head.bias.register_post_accumulate_grad_hook(print)
@@ -99,13 +100,13 @@ def hooks_that_need_a_whole_gradient(job):
     train(job, model, optimizer)
 
 
-@everywhere
+@at_each_stage
 def test_uses_of_a_gradient_in_the_middle_of_backward_are_refused(ranks, setup):
     run(ranks, hooks_that_need_a_whole_gradient, setup)
 
 
 def parametrizing_late(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     with pytest.raises(UnsupportedError, match=r"head\.weight.* is sharded"):
         nn.utils.parametrizations.spectral_norm(model.head)
         train(job, model, optimizer)

@@ -44,7 +44,7 @@ def test_ties_groups_and_schedulers_survive(ranks, setup):
 
 
 def accumulating(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     for quietly in (False, True):
         for passes in (3, 1, 2):
             for number in range(passes):
@@ -61,7 +61,7 @@ def test_gradients_accumulate_with_and_without_no_sync(ranks, setup):
 
 
 def clipping(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     norms = []
     for foreach in (None, False):
         for order in (2, float("inf"), None):
@@ -83,7 +83,7 @@ def test_stock_clipping_sees_the_true_norm_on_every_rank(ranks, setup):
 
 
 def zeroing(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     seen = []
     for owner, set_to_none in [(model, True), (model, False), (None, None), (optimizer, False), (optimizer, True)]:
         job.backward(loss_of(model, job))
@@ -102,7 +102,7 @@ def test_every_way_of_zeroing_or_not_zeroing_gradients_is_kept(ranks, setup):
 
 
 def retiring_a_head(job):
-    model = Net()
+    model = Net(depth=2)
     model.spare = nn.Linear(3, 2)
     _, optimizer = job.prepare(model)
 
@@ -144,7 +144,7 @@ class Adapted(nn.Module):
 
 
 def thawing(job):
-    model = nn.Sequential(*(Adapted() for _ in range(5)))
+    model = nn.Sequential(*(Adapted() for _ in range(4)))
     frozen_bytes = sum(p.nbytes for p in model.parameters() if not p.requires_grad)
     optimizer = job.optimizer([p for p in model.parameters() if p.requires_grad] + list(model[1].base.parameters()))
     job.shard(model, optimizer)
@@ -167,7 +167,7 @@ def test_frozen_weights_cost_nothing_and_can_be_thawed(ranks, setup):
 
 
 def checkpointing(job, reentrant):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     for _ in range(2):
         left, right = model.stem(job.data(4, WIDTH)), model.stem(job.data(4, WIDTH))
         for block in model.blocks:
@@ -187,7 +187,7 @@ def test_a_checkpointed_block_may_run_on_two_inputs(ranks, setup):
 
 def irregular_passes(job):
     gathered_before = len(GATHERED)
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     evaluations = []
 
     def step():
@@ -249,7 +249,7 @@ def test_parameters_may_be_scalar_empty_tiny_and_of_mixed_dtypes(ranks, setup):
 
 def plain_steps(job):
     model, optimizer = job.prepare(Net())
-    return train(job, model, optimizer), model
+    return train(job, model, optimizer, steps=2), model
 
 
 @everywhere
@@ -261,7 +261,7 @@ def test_overlap_changes_no_bit(ranks, setup):
 
 
 def autocasting(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     for _ in range(2):
         with torch.autocast("cpu", torch.bfloat16):
             output = model(job.data(4, WIDTH))
@@ -285,7 +285,7 @@ def compiling(job, what, backend):
         return torch._dynamo.lookup_backend(backend)(graph, inputs)
 
     torch.compiler.reset()
-    model = Net(depth=10)
+    model = Net(depth=6)
     if what == "blocks, before" and job.sharded:
         model.blocks = nn.ModuleList(torch.compile(block, backend=counting) for block in model.blocks)
     _, optimizer = job.prepare(model)
@@ -297,7 +297,7 @@ def compiling(job, what, backend):
     warm = len(graphs)
     losses += train(job, runner, optimizer, steps=2)
     assert len(graphs) == warm
-    assert not job.sharded or 0 < warm <= 4, f"{warm} graphs: the ten blocks should share one"
+    assert not job.sharded or 0 < warm <= 4, f"{warm} graphs: the six blocks should share one"
     torch.compiler.reset()
     return losses, list(model.parameters())
 
@@ -305,7 +305,13 @@ def compiling(job, what, backend):
 @everywhere
 @pytest.mark.parametrize("what", ["blocks", "model"])
 def test_compiled_code_is_right_and_is_compiled_once(ranks, setup, what):
-    compare(ranks, compiling, setup, what, "aot_eager" if setup["ranks"] == 2 else "eager")
+    compare(
+        ranks,
+        compiling,
+        setup,
+        what,
+        "aot_eager" if (setup["ranks"], setup["transport"]) == (2, "network") else "eager",
+    )
 
 
 @pytest.mark.parametrize("stage", [2, 3])

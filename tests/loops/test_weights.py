@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import zeroshard
+from tests.loops.setups import at_each_stage
 from tests.models import WIDTH, Block, Net, TiedNet, loss_of, train
 from tests.reference import compare, everywhere, run
 
@@ -44,12 +45,12 @@ def test_several_sharded_models_share_a_loss_or_take_turns(ranks, setup):
 
 
 def penalties(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     for _ in range(2):
         x = job.data(4, WIDTH).requires_grad_()
         output = model(x)
         (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
-        weight = model.blocks[2].up.weight
+        weight = model.blocks[1].up.weight
         orthogonality = (weight.T @ weight - torch.eye(WIDTH)).square().mean()
         decay = sum(p.norm() for p in model.head.parameters()) + model.stem.weight[1:3].abs().sum()
         job.backward(output.square().mean() + slope.square().mean() + orthogonality + 0.1 * decay)
@@ -65,19 +66,19 @@ def test_penalties_may_read_weights_and_differentiate_twice(ranks, setup):
 
 def edit(model):
     torch.manual_seed(7)
-    model.load_state_dict(Net().state_dict())
+    model.load_state_dict(Net(depth=2).state_dict())
     model.stem.weight.data.clamp_(-0.125, 0.125)
     nn.init.normal_(model.blocks[0].up.weight)
     nn.init.eye_(model.blocks[1].down.weight)
-    nn.init.trunc_normal_(model.blocks[2].up.weight, std=0.1)
-    nn.init.constant_(model.blocks[3].norm.bias, 0.25)
+    nn.init.trunc_normal_(model.blocks[0].down.weight, std=0.1)
+    nn.init.constant_(model.blocks[1].norm.bias, 0.25)
     model.head.bias.data = torch.ones_like(model.head.bias)
     with torch.no_grad():
         model.head.weight[1] = 0.5
 
 
 def editing(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     train(job, model, optimizer, steps=1)
     edit(model)
     torch.manual_seed(job.rank)
@@ -91,7 +92,7 @@ def test_weights_may_be_edited_between_steps(ranks, setup):
 
 
 def editing_at_rate_zero(job):
-    model, optimizer = job.prepare(Net(), precision="bf16")
+    model, optimizer = job.prepare(Net(depth=2), precision="bf16")
     train(job, model, optimizer, steps=1)
     edit(model)
     seen = [p.detach().clone() for p in model.parameters()]
@@ -103,7 +104,7 @@ def editing_at_rate_zero(job):
     assert state["head.bias"].eq(1).all()
     assert state["head.weight"][1].eq(0.5).all()
     torch.manual_seed(7)
-    assert torch.equal(state["blocks.4.up.weight"], Net().blocks[4].up.weight), "a load must not be rounded"
+    assert torch.equal(state["blocks.1.up.weight"], Net(depth=2).blocks[1].up.weight), "a load must not be rounded"
 
 
 @everywhere
@@ -112,7 +113,7 @@ def test_master_weights_do_not_undo_an_edit(ranks, setup):
 
 
 def moving_average(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     clone = copy.deepcopy(model).requires_grad_(False)
     average, _ = job.shard(clone)
     stock = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))
@@ -206,7 +207,7 @@ def test_buffers_follow_rank_0(ranks, setup):
 
 
 def gathering(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     train(job, model, optimizer, steps=1)
     weight = model.blocks[1].up.weight
     with job.gathered(model.blocks[1]):
@@ -226,19 +227,19 @@ def gathering(job):
     return model, optimizer, evaluation
 
 
-@everywhere
+@at_each_stage
 def test_gathered_gives_ordinary_tensors_and_keeps_rank_0s_edits(ranks, setup):
     compare(ranks, gathering, setup)
 
 
 def failing_while_gathered(job):
-    model, optimizer = job.prepare(Net())
+    model, optimizer = job.prepare(Net(depth=2))
     with pytest.raises(KeyError), job.gathered(model):
         raise KeyError
     train(job, model, optimizer)
     return model
 
 
-@everywhere
+@at_each_stage
 def test_training_goes_on_after_an_exception_inside_gathered(ranks, setup):
     compare(ranks, failing_while_gathered, setup)

@@ -95,7 +95,7 @@ WRITES = lines("""
     t.reshape(7, 5).tril_() | t.T.reshape(-1).zero_() | t.contiguous().add_(1) | t.to(t.dtype).add_(1) | t.cpu().neg_()
     t.chunk(2)[1].zero_() | t.unsafe_split(2)[0].zero_() | [row.mul_(2) for row in t] | t.clone().zero_()
     t.data.mul_(2) | t.detach().add_(1) | t.data[1].data.zero_() | t.data = like(t) | t.data = t.data * 2 | t.data += 1
-    t.data.view(torch.uint8).zero_() | t.as_strided((2, 2), (1, 3), 4).zero_() | nn.Parameter(t.data).mul_(2)
+    t.data.view(torch.uint8).zero_() | t.as_strided((2, 2), (1, 3), 4).zero_() | nn.Parameter(t.data).data.mul_(2)
     torch.add(u, 1, out=t) | torch.mul(t, t, out=t) | torch.mm(like(t, 5, 5), u, out=t) | torch.sum(u, 0, out=t[0])
     torch.cat([u[2:], u[:2]], out=t) | torch.ones(SHAPE, out=t) | torch.randn(SHAPE, out=t.data)
     torch._foreach_mul_([t, u], 2) | torch._foreach_mul_([t, u], [2, 3]) | torch._foreach_mul_([t], torch.tensor(2.0))

@@ -106,7 +106,7 @@ def _view(op: Any, base: "StandIn", args: tuple[Any, ...], kwargs: dict[str, Any
     if isinstance(outlines, Tensor):
         return base.derive(outlines, lambda whole: op(whole, *args, **kwargs))
     return [
-        base.derive(outline, lambda whole, index=index: op(whole, *args, **kwargs)[index])  # type: ignore[misc]
+        base.derive(outline, lambda whole, index=index: op(whole, *args, **kwargs)[index])
         for index, outline in enumerate(outlines)
     ]
 

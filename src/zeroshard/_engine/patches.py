@@ -84,7 +84,7 @@ class Patch:
         return {name: m for name, m in self._members().items() if m.unit.kind.exact != m.unit.kind.compute}
 
     def _save_whole(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self._save(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        self._save(destination, prefix, keep_vars)
         if keep_vars:
             return
         for name, member in self._members().items():
@@ -96,7 +96,7 @@ class Patch:
 
     def _load_exactly(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         """`assign=True` copies too, as the parameters must stay. Master weights get the values unrounded."""
-        self._load(state, prefix, {**metadata, "assign_to_params_buffers": False}, *rest)  # type: ignore[no-untyped-call]
+        self._load(state, prefix, {**metadata, "assign_to_params_buffers": False}, *rest)
         for name, member in self._members().items():
             unit, values = member.unit, state.get(prefix + name)
             if unit.whole is not None and unit.master is not None and getattr(values, "shape", None) == member.shape:

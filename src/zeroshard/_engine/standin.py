@@ -60,7 +60,7 @@ class StandIn(Tensor):
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return operations.dispatch(op, args, kwargs or {})
 
     @classmethod
@@ -111,7 +111,8 @@ class StandIn(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.derive(self, None)  # unlike detach(), it has a version counter of its own
+        alias: Tensor = self.derive(self, None)  # unlike detach(), it has a version counter of its own
+        return alias
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -143,10 +144,10 @@ class StandIn(Tensor):
         remedy = "Use a clone(), or work inside `with zeroshard.gathered(module):`"
         self.refuse("give out its memory", remedy, _NoMemoryError)
 
-    data_ptr = share_memory_ = __dlpack__ = apply_ = map_ = map2_ = _refuse_memory  # type: ignore[assignment]
+    data_ptr = share_memory_ = __dlpack__ = apply_ = map_ = map2_ = _refuse_memory
 
     def _copy(self) -> Tensor:
-        copy = self.whole().clone()
+        copy: Tensor = self.whole().clone()
         if isinstance(self, nn.Parameter):
             parameter = nn.Parameter(copy, self.requires_grad)
             vars(parameter).update({k: v for k, v in vars(self).items() if k not in (_SOURCE, "_is_param")})
@@ -157,9 +158,9 @@ class StandIn(Tensor):
         return self._copy()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._copy().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._copy().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._copy())
 
     def __format__(self, spec: str) -> str:
