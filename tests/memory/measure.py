@@ -4,12 +4,14 @@ import gc
 import logging
 import re
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch.distributed as dist
 
+from zeroshard._coordination import coordinator_for
 from zeroshard._storage import trim_heap
 
 
@@ -18,14 +20,19 @@ def resident(field="VmRSS"):
 
 
 def drop_old_models():
-    """A model's memory goes once all ranks have dropped it, which they learn by the end of a meeting."""
-    import zeroshard
-
+    """A model's memory is freed on another thread, once all ranks have dropped it."""
+    engines = [client.engine for client in list(coordinator_for(dist.group.WORLD).clients.values())]
     gc.collect()
-    for _ in range(2):
-        list(zeroshard.lockstep([]))
-    trim_heap()
+    deadline = time.monotonic() + 10
+    for engine in (engine for engine in engines if engine.lease() is None):
+        while (
+            engine.units[-1].shard.numel() or any(pool.nbytes for pool in engine.pools)
+        ) and time.monotonic() < deadline:
+            time.sleep(0.01)
+    engines = engine = None
     dist.barrier()
+    gc.collect()
+    trim_heap()
 
 
 @contextmanager

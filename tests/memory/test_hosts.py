@@ -1,0 +1,80 @@
+import json
+import os
+import subprocess
+import sys
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+import zeroshard
+from tests.models import Net, train
+from tests.reference import compare, run
+
+MODEL_BYTES = 4 * 4 * 512 * 513
+
+
+def trains(job):
+    model, optimizer = job.prepare(Net())
+    return train(job, model, optimizer), model, optimizer
+
+
+@pytest.mark.parametrize("transport", ["shared_memory", "network"])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_two_groups_of_two_train_as_the_reference(ranks, stage, transport):
+    compare(ranks, trains, {"ranks": 4, "stage": stage, "transport": transport, "optimizer": "adamw"}, shard_size=2)
+
+
+def uneven_groups(job):
+    with pytest.raises(zeroshard.ConfigError, match="shard_size=2 does not divide"):
+        job.prepare(Net(), shard_size=2)
+
+
+def test_groups_must_divide_the_ranks(ranks):
+    run(ranks, uneven_groups, {"ranks": 3})
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces that can reach each other, at 10.0.0.1 and 10.0.0.2, and nothing else."""
+    names = [f"zeroshard-test-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    with ExitStack() as stack:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+            ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+            for number, name in enumerate(names, start=1):
+                ip(f"-n {name} address add 10.0.0.{number}/24 dev wire")
+                ip(f"-n {name} link set lo up")
+                ip(f"-n {name} link set wire up")
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"network namespaces cannot be made: {error}")
+        yield names
+
+
+def test_on_two_hosts_only_the_reduction_across_groups_crosses_the_link(hosts, tmp_path):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "wire"}
+    logs = [tmp_path / f"{host}.log" for host in hosts]
+    with ExitStack() as stack:
+        jobs = []
+        for node, host in enumerate(hosts):
+            command = ["ip", "netns", "exec", host, sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+            command += [f"--node-rank={node}", "--nproc-per-node=2", "--master-addr=10.0.0.1", "--master-port=29500"]
+            command += ["-m", "tests.memory.two_hosts", str(tmp_path / "found.json")]
+            log, root = stack.enter_context(logs[node].open("w")), Path(__file__).parents[2]
+            jobs.append(
+                stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, env=environment, cwd=root))
+            )
+            stack.callback(jobs[-1].terminate)
+        assert [job.wait(timeout=240) for job in jobs] == [0, 0], "\n".join(log.read_text() for log in logs)
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert (found["all"]["transport"], found["groups"]["transport"]) == ("network", "shared_memory")
+    assert found["groups"]["held"] == 2 * found["all"]["held"] == MODEL_BYTES / 2
+    assert found["groups"]["sent"] == pytest.approx(MODEL_BYTES, rel=0.05)
+    assert found["compressed"]["sent"] < 0.3 * MODEL_BYTES < 2 * MODEL_BYTES < found["all"]["sent"]

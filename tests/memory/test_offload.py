@@ -1,0 +1,124 @@
+import errno
+import os
+import signal
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import zeroshard
+from tests.memory.measure import growth, logged
+from tests.memory.mixed import loss_of, step, wide
+from tests.models import Net
+from tests.ranks import RankPool
+from tests.reference import run
+
+
+def trains(job):
+    model, optimizer = job.prepare(Net())
+    for _ in range(3):
+        for _ in range(2):
+            loss_of(job, model).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, optimizer
+
+
+@pytest.mark.parametrize(
+    ("settings", "switches"),
+    [
+        ({"stage": 1, "transport": "network"}, {}),
+        ({"stage": 1, "precision": "bf16"}, {}),
+        ({"stage": 2}, {"optimizer_offloading": True}),
+        ({"stage": 3}, {"cpu_offloading": True}),
+        ({"stage": 3, "transport": "network", "precision": "bf16"}, {}),
+        ({"stage": 3, "transport": "network"}, {"parameter_offloading": True}),
+        ({"stage": 3, "shard_size": 1}, {"optimizer_offloading": True}),
+    ],
+)
+def test_offloading_changes_no_bit(ranks, tmp_path, settings, switches):
+    setup = {"ranks": 2, "optimizer": "adamw", **settings}
+    offloaded = run(ranks, trains, setup, memory={"offload_dir": tmp_path, **switches})
+    torch.testing.assert_close(offloaded, run(ranks, trains, setup), rtol=0, atol=0)
+
+
+def rests(job):
+    with growth() as memory:
+        model, optimizer = job.prepare(wide(512, 24))
+        for _ in range(2):
+            step(model, optimizer)
+        zeroshard.defragment(model)
+    return memory.end, zeroshard.stats(model)
+
+
+def test_each_switch_takes_its_part_out_of_resident_memory(ranks, tmp_path):
+    setup, shard = {"ranks": 2, "stage": 3, "transport": "network", "optimizer": "adamw"}, 24 * 512 * 513 * 2
+    run(ranks, rests, setup)  # code that is loaded on first use does not count
+    for switch, shards in [("parameter_offloading", 1), ("optimizer_offloading", 3), ("cpu_offloading", 4)]:
+        for grown, stats in run(ranks, rests, setup, memory={switch: True, "offload_dir": tmp_path}):
+            assert grown == pytest.approx((4 - shards) * shard, abs=shard / 3), switch
+            assert stats.offloaded_bytes == pytest.approx(shards * shard, rel=0.01)
+            assert stats.cpu_offload_enabled
+            assert stats.memory_savings == pytest.approx(1 - (4 - shards) / 8, abs=0.01)
+
+
+def offloads_to_the_host(job):
+    with logged() as lines:
+        model, _ = job.prepare(Net(), memory={"cpu_offloading": True})
+    return lines, zeroshard.stats(model).cpu_offload_enabled
+
+
+def test_offloading_from_the_host_to_the_host_says_once_that_it_does_nothing(ranks):
+    (lines, enabled), (other_lines, _) = run(ranks, offloads_to_the_host, {"ranks": 2})
+    assert len(lines) == 1 and "offload_dir" in lines[0] and not other_lines and not enabled
+
+
+def unusable_folder(job, folder):
+    model = Net()
+    with pytest.raises(zeroshard.StorageError if job.rank else zeroshard.RankError, match=r"offload file in .*taken"):
+        job.prepare(model, memory={"offload_dir": folder / ("free", "taken")[job.rank]})
+    job.prepare(model, memory={"offload_dir": folder / "free"})
+
+
+def test_a_folder_that_one_rank_cannot_use_is_named_on_all_and_the_model_stays_usable(ranks, tmp_path):
+    (tmp_path / "taken").touch()
+    run(ranks, unusable_folder, {"ranks": 2}, tmp_path)
+
+
+def fills_the_disk(job, folder):
+    model, optimizer = job.prepare(Net(), memory={"offload_dir": folder})
+    loss_of(job, model).backward()
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with mock.patch("os.posix_fallocate", side_effect=full), pytest.raises(zeroshard.StorageError) as caught:
+        optimizer.step()
+    return str(caught.value)
+
+
+def test_a_full_disk_is_an_error_that_names_the_file(tmp_path):
+    pool = RankPool(2)
+    try:
+        for message in run(lambda _: pool, fills_the_disk, {"ranks": 2, "transport": "network"}, tmp_path):
+            assert str(tmp_path) in message and "No space left" in message
+    finally:
+        pool.close()
+
+
+def open_files(job, folder):
+    global kept
+    kept = job.prepare(wide(), memory={"offload_dir": folder})
+    step(*kept)
+    links = [path for path in Path("/proc/self/fd").iterdir() if path.exists() and str(folder) in os.readlink(path)]
+    return os.getpid(), sum(link.stat().st_blocks * 512 for link in links)
+
+
+def test_state_is_on_the_disk_and_a_killed_job_leaves_no_file(tmp_path):
+    pool = RankPool(1)
+    try:
+        ((process, on_disk),) = run(lambda _: pool, open_files, {"ranks": 1, "stage": 3}, tmp_path)
+        os.kill(process, signal.SIGKILL)
+    finally:
+        pool.close()
+    assert on_disk >= 3 * 4 * 8 * 256 * 257
+    assert not list(tmp_path.iterdir())
