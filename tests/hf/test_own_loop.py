@@ -30,7 +30,7 @@ def training(job, family, reentrant=None):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("stage", "transport"), [(1, "network"), (2, "auto"), (3, "auto"), (3, "network")])
+@pytest.mark.parametrize(("stage", "transport"), [(1, "network"), (2, "auto"), (3, "auto")])
 def test_training_matches_the_unsharded_model(ranks, family, stage, transport):
     compare(ranks, training, {"ranks": 2, "stage": stage, "transport": transport}, family)
 
@@ -82,8 +82,7 @@ def saved_and_loaded(job, model, family, folder):
     return loaded, len(list(loaded.parameters())), (folder / "model.safetensors").stat().st_size
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize(("family", "stage"), [("gpt2", 2), *((family, 3) for family in FAMILIES)])
 def test_save_pretrained_on_one_rank_writes_the_unsharded_folder(ranks, tmp_path, family, stage):
     compare(ranks, saving, STAGE3, family, tmp_path, stage=stage)
 

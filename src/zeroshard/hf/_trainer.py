@@ -29,6 +29,9 @@ class Trainer(transformers.Trainer):
             also hold `shard`'s `units`, `keep_fp32` and `optimizer_scope`. Unset means the default `Config`.
     """
 
+    model: nn.Module
+    optimizer: Any  # ours, or Accelerate's wrapper around it
+
     def __init__(self, *args: Any, zeroshard: Source = None, **kwargs: Any) -> None:
         self._source = zeroshard
         self._prepared: nn.Module | None = None
@@ -52,7 +55,6 @@ class Trainer(transformers.Trainer):
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         """Training and evaluation both come through here."""
-        assert self.model is not None
         if self._prepared is not self.model:
             self._shard(self.model)
             # `evaluation_mode` gives autocast and torch.compile without DistributedDataParallel.
@@ -77,7 +79,6 @@ class Trainer(transformers.Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         """All ranks come here, and none has to hold the whole model."""
-        assert self.model is not None
         if state_dict is not None or not _is_sharded(self.model):
             super()._save(output_dir, state_dict)
         elif hasattr(self.model, "peft_config"):
