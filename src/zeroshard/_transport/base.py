@@ -118,21 +118,22 @@ def ranges(buffer: Tensor, cuts: Sequence[int]) -> tuple[Tensor, ...]:
 
 
 def sum_into(target: Tensor, parts: list[Tensor], *, add: bool) -> None:
-    """Set `target` to the sum of `parts`, or add that to it. The first part may be `target` itself."""
-    first = parts[0]
-    wide = torch.promote_types(torch.promote_types(first.dtype, target.dtype), torch.float32)
-    if (target.dtype, target.device) != (wide, first.device):
-        # Rounded to a narrow target once, and summed where the parts are.
-        total = first.to(wide, copy=add or len(parts) > 1)
-        for part in [*parts[1:], *([target.to(first.device, non_blocking=True)] if add else [])]:
+    """Set `target` to the sum of `parts`, or add that sum to it: the same bits wherever `target` rests.
+
+    The first of several parts may be overwritten, and may be `target` itself.
+    """
+    total, *rest = parts
+    if rest:
+        total = total.to(torch.promote_types(total.dtype, torch.float32))
+        for part in rest[:-1]:
             total += part
+        if not add and (target.dtype, target.device) == (total.dtype, total.device):
+            torch.add(total, rest[-1], out=target)
+            return
+        total += rest[-1]
+    if not add:
         target.copy_(total, non_blocking=True)
-        return
-    if not add and len(parts) > 1 and first.dtype == wide:
-        torch.add(first, parts[1], out=target)
-        parts = parts[2:]
-    elif not add:
-        target.copy_(first)
-        parts = parts[1:]
-    for part in parts:
-        target += part
+    elif target.device == total.device:
+        target += total.to(target.dtype)
+    else:  # on the device, in stream order
+        target.copy_(target.to(total.device, non_blocking=True).add_(total.to(target.dtype)), non_blocking=True)
