@@ -54,7 +54,7 @@ class Cache:
         recording = torch.is_grad_enabled()
         with plain():
             # The small sites between large ones share a unit, which is kept so that each need not gather it anew.
-            keep = unit.neighbours | set([other for other in self._held if self._is_small(other)][-1:])
+            keep = unit.neighbours | set([other for other in self._held if other.layout.merged][-1:])
             self._held = {other: buffer for other, buffer in self._held.items() if other in keep}
             if (storage := self._alive.get(unit)) is not None:
                 buffer = torch.empty(0, dtype=unit.kind.compute, device=self._engine.device).set_(storage)
@@ -106,13 +106,10 @@ class Cache:
         while len(ahead) < _MOST_AHEAD and (unit := self._next.get(trail)) is not None:
             if unit.whole is None and unit not in self._alive:
                 ahead.append(unit)
-            if not self._is_small(unit) or unit not in ahead:
+            if unit.size * 8 >= self._engine.largest_unit or unit not in ahead:
                 break
             trail = (trail[1], unit, trail[2])
         return ahead
-
-    def _is_small(self, unit: "Unit") -> bool:
-        return unit.size * 8 < self._engine.largest_unit
 
     def _abandon(self, units: "set[Unit]") -> None:
         for unit in sorted(units, key=lambda unit: unit.index):

@@ -36,6 +36,7 @@ class Layout:
     kind: Kind
     entries: tuple[Entry, ...]
     cuts: tuple[int, ...]
+    merged: bool = False  # it holds several small sites, between which others may run
 
     @property
     def size(self) -> int:

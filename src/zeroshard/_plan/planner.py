@@ -1,7 +1,7 @@
 """From a model and its settings to the whole plan."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -31,6 +31,7 @@ class _Draft:
     kind: Kind
     entries: list[Entry] = field(default_factory=list)
     size: int = 0
+    merged: bool = False
 
 
 def make_plan(
@@ -96,6 +97,7 @@ def _merge_small(drafts: list[_Draft]) -> list[_Draft]:
         else:
             previous.entries += draft.entries
             previous.size += draft.size
+            previous.merged = True
         if previous.size < small:
             growing[draft.kind] = previous
     return merged
@@ -111,4 +113,4 @@ def _lay_out(drafts: list[_Draft], ranks: int) -> list[Layout]:
             layouts[index] = dealer.cut_between_tensors(name, draft.kind, draft.entries)
         else:
             layouts[index] = cut_equally(name, draft.kind, draft.entries, ranks)
-    return [layouts[index] for index in range(len(drafts))]
+    return [replace(layouts[index], merged=draft.merged) for index, draft in enumerate(drafts)]
