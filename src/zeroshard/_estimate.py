@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from zeroshard._config import Config, offloads_optimizer, offloads_parameters, resolve
 from zeroshard._config.messages import show
+from zeroshard._engine import IN_FLIGHT_BYTES
 from zeroshard._errors import ConfigError
 from zeroshard._plan import Layout, Scope, Selection, make_plan, scope_of
 
@@ -168,7 +169,8 @@ def _transfer_bytes(layouts: list[Layout], ranks: int, world_size: int, config: 
     staged = [layout for layout in trained if config.stage > 1 or layout.kind.gradient != layout.kind.reduce]
     in_flight = config.overlap.max_pending_syncs if config.overlap.enabled and ranks > 1 else 0
     reduced = sorted((layout.size * layout.kind.reduce.itemsize for layout in staged), reverse=True)
+    sending = max(min(sum(reduced[1 : 1 + in_flight]), IN_FLIGHT_BYTES), sum(reduced[1:2]) * bool(in_flight))
     # Across groups a shard is averaged in a copy, beside which the other groups' parts arrive.
     averaged = sorted((2 * layout.size * layout.kind.reduce.itemsize // ranks for layout in trained), reverse=True)
     across = (config.overlap.max_pending_syncs if config.overlap.enabled else 1) * (world_size > ranks)
-    return sum(gathered) + sum(reduced[: 1 + in_flight]) + sum(averaged[:across])
+    return sum(gathered) + sum(reduced[:1]) + sending + sum(averaged[:across])

@@ -148,7 +148,7 @@ def _unsharded_bytes(engine: Engine) -> float:
     """The same state, whole. Other ranks' optimizer state is taken to weigh as much per element as this rank's."""
     total = 0.0
     for unit in engine.units:
-        tensors = (unit.shard, unit.master, unit.gradient.total and unit.gradient.total.tensor)
+        tensors = (unit.shard, unit.master, None if unit.gradient.total is None else unit.gradient.total.tensor)
         total += unit.size * sum(tensor.itemsize for tensor in tensors if tensor is not None)
     for optimizer in engine.optimizers:
         stepped = [member for member in optimizer.groups() if member.unit.steps or member.parameter in optimizer.pieces]

@@ -1,6 +1,8 @@
 """Finding this rank's device and process group."""
 
+import multiprocessing.util
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -48,8 +50,21 @@ def join_group(group: dist.ProcessGroup | None, device: torch.device) -> dist.Pr
     if not dist.is_initialized():
         backend = dist.get_default_backend_for_device(device)
         if "RANK" in os.environ:
-            dist.init_process_group(backend)
+            # torchrun keeps its store, with the dead ranks' addresses, over a restart. Nodes count restarts apart.
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if os.environ.get("GROUP_WORLD_SIZE") == "1" else ""
+            store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+            store = dist.PrefixStore(f"attempt-{attempt}", store)  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         else:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=0, world_size=1)
+        if device.type != "cpu":  # NCCL warns of a group that is left. It goes after the coordinator has ended.
+            multiprocessing.util.Finalize(None, _leave_group, exitpriority=-1)
     assert dist.group.WORLD is not None
     return dist.group.WORLD
+
+
+def _leave_group() -> None:
+    """Not after an exception: destroying a group waits for its collectives, which may never end."""
+    if dist.is_initialized() and (sys.exception() or getattr(sys, "last_value", None)) is None:
+        dist.destroy_process_group()

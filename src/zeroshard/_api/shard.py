@@ -54,7 +54,8 @@ def shard(
     if isinstance(model, nn.Module):
         drop_placeholders(model)
     check_model(model)
-    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
+    given: Any = optimizer  # `assemble` checks it
+    optimizers = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
     device = choose_device(model, device, process_group, unplaced=is_lazy(model))
     coordinator = coordinator_for(join_group(process_group, device))
     if coordinator.clients:

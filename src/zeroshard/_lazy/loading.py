@@ -32,11 +32,11 @@ class Loader:
             valueless = _listed(self._valueless()) if coordinator.rank == 0 else ""
             meeting.result = [valueless, zlib.crc32(repr(sorted(self._found)).encode()), is_lazy(model)]
         assert meeting.results is not None
-        valueless, digests, lazy = zip(*meeting.results, strict=True)
-        if valueless[0]:
+        unfilled, digests, lazy = zip(*meeting.results, strict=True)
+        if unfilled[0]:
             raise ConfigError(
                 f"These are on the meta device on rank {coordinator.names[0]}, and nothing gives them values: "
-                f"{valueless[0]}. Build the model in zeroshard.lazy_init(), or in lazy_init(initialize=False) and pass "
+                f"{unfilled[0]}. Build the model in zeroshard.lazy_init(), or in lazy_init(initialize=False) and pass "
                 "weights= to shard()."
             )
         if self._lazily and len(set(digests)) > 1:
