@@ -147,7 +147,13 @@ class ZeroShardStrategy(DDPStrategy):
         return True
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self._module.state_dict() if self._full and self.is_global_zero else {}
+        """Hooks may read and move the entries, so every rank has them: as the parameters themselves, at no cost."""
+        return self._module.state_dict(keep_vars=not (self._full and self.is_global_zero))
+
+    def _edits(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries that hooks have added or replaced. The shards hold the others."""
+        own = self._module.state_dict(keep_vars=True)
+        return {key: value for key, value in state.items() if value is not own.get(key)}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
         return optimizer.state_dict() if self._full and self.is_global_zero else {}
@@ -158,12 +164,12 @@ class ZeroShardStrategy(DDPStrategy):
         if storage_options is not None or "://" in os.fspath(filepath):
             raise CheckpointError('A URL or storage_options needs ZeroShardStrategy(state_dict_type="full").')
         # Hyperparameters and callbacks' state may be any objects, so they are kept in Lightning's way.
-        torch.save(checkpoint, packed := io.BytesIO())
+        torch.save({**checkpoint, "state_dict": self._edits(checkpoint.get("state_dict", {}))}, packed := io.BytesIO())
         zeroshard.save(
             self.broadcast(filepath),
             self._module,
             self.optimizers if "optimizer_states" in checkpoint else None,
-            extra={"lightning": packed.getvalue()},
+            extra={"lightning": torch.frombuffer(packed.getbuffer(), dtype=torch.uint8)},
         )
 
     def load_checkpoint(self, checkpoint_path: _Path, weights_only: bool | None = None) -> dict[str, Any]:
@@ -174,14 +180,15 @@ class ZeroShardStrategy(DDPStrategy):
         extra = zeroshard.load(self.broadcast(checkpoint_path), self._module, self.optimizers if fitting else None)
         if not isinstance(extra, dict) or "lightning" not in extra:
             raise CheckpointError(f"{checkpoint_path} was not saved by a Trainer. Export it, and pass it as weights=.")
-        packed = io.BytesIO(extra["lightning"])
+        packed = io.BytesIO(extra["lightning"].numpy().tobytes())
         checkpoint: dict[str, Any] = torch.load(packed, map_location="cpu", weights_only=weights_only)
-        return checkpoint
+        return {**checkpoint, "state_dict": self._module.state_dict(keep_vars=True) | checkpoint["state_dict"]}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """Beside shards, `state_dict` holds only what hooks have put there."""
-        if not self._loaded_shards or checkpoint["state_dict"]:
-            super().load_model_state_dict(checkpoint, strict and not self._loaded_shards)
+        if not self._loaded_shards:
+            super().load_model_state_dict(checkpoint, strict)
+        elif edits := self._edits(checkpoint["state_dict"]):
+            self._module.load_state_dict(edits, strict=False)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """The stock one also moves the state to the device, which would undo offloading."""

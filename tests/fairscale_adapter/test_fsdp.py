@@ -66,6 +66,20 @@ def test_training_gives_the_unsharded_weights_under_the_unwrapped_names(ranks, s
     compare(ranks, accumulate_and_clip, setup, style, options)
 
 
+class OwnSgd(torch.optim.SGD):
+    pass
+
+
+def own_optimizer(job):
+    model = build(job)
+    train(job, model, OwnSgd(model.parameters(), lr=0.05, momentum=0.9))
+    return model
+
+
+def test_an_optimizer_from_outside_torch_steps_on_flat_shards_as_in_fairscale(ranks):
+    compare(ranks, own_optimizer, TWO)
+
+
 def summon_and_resume(job):
     model = build(job)
     optimizer = job.optimizer(model.parameters())

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import zeroshard
 from tests.models import WIDTH, Net
 
-PAGE = (Path(__file__).parents[1] / "docs" / "migrating.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
 EXAMPLES = dict(
     zip(
         ["ddp", "fsdp", "deepspeed", "oss", "fairscale-fsdp"], re.findall(r"```diff\n(.*?)```", PAGE, re.S), strict=True

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -77,7 +77,7 @@ class Deferred(Module):
             super().build()
 
     def configure_optimizers(self):
-        self.was_hollow = self.net.stem.weight.is_meta
+        self.was_hollow = self.net.stem.weight.isnan().all().item()
         return super().configure_optimizers()
 
 
@@ -215,6 +215,8 @@ def resume(settings, path):
 def test_a_run_resumes_with_another_stage_strategy_or_number_of_ranks(ranks, tmp_path, saver, loader, size):
     ranks(2).run(first_epoch, saver, path := tmp_path / "first.ckpt")
     assert path.is_dir() == (saver == {"stage": 3})
+    if path.is_dir():
+        assert not any(b"net.stem.weight" in file.read_bytes() for file in path.glob("*rank*")), "saved twice"
     ranks(size).run(resume, loader, path)
 
 
@@ -259,3 +261,14 @@ def in_any_order(settings):
 
 def test_a_module_can_be_validated_fitted_twice_and_then_predict(ranks):
     torch.testing.assert_close(ranks(2).run(in_any_order, {"stage": 3}), ranks(2).run(in_any_order, None))
+
+
+def average(settings, path):
+    fit(settings, callbacks=[EMAWeightAveraging(decay=0.5)], max_epochs=1)[0].save_checkpoint(path)
+    return outcome(*fit(settings, callbacks=[EMAWeightAveraging(decay=0.5)], ckpt_path=path))
+
+
+def test_a_callback_that_swaps_weights_works_across_a_resume_with_offload(ranks, tmp_path):
+    settings = {"stage": 3, "memory": {"offload_dir": tmp_path}}
+    expected = ranks(2).run(average, None, tmp_path / "ddp.ckpt")
+    torch.testing.assert_close(ranks(2).run(average, settings, tmp_path / "ours.ckpt"), expected)

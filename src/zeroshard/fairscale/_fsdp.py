@@ -78,7 +78,7 @@ class FullyShardedDataParallel(Wrapper):
         for inner in self._inner():
             inner._outer = [self]
         self._guards = [p.register_hook(_refuse_bypass) for p in module.parameters() if p.requires_grad]
-        self.register_load_state_dict_pre_hook(_add_prefix)
+        self.register_load_state_dict_pre_hook(_add_prefix)  # type: ignore[no-untyped-call]
 
     @property
     def process_group(self) -> dist.ProcessGroup | None:
@@ -127,7 +127,7 @@ class FullyShardedDataParallel(Wrapper):
             for guard in wrapper._guards:
                 guard.remove()
         with torch.inference_mode(False):
-            zeroshard.shard(self.module, optimizer, **{**ours, **arguments})  # type: ignore[arg-type]
+            zeroshard.shard(self.module, optimizer, **{**ours, **arguments})
         for wrapper in (self, *inner):
             wrapper._sharded, wrapper._guards = True, []
 
