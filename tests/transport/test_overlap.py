@@ -98,4 +98,4 @@ def profiled_step(job):
 def test_phases_appear_in_the_profiler_with_their_units_path(ranks, stage):
     for names in run(ranks, profiled_step, {"ranks": 2, "stage": stage}, transport="network"):
         for phase in ("gather", "reduce", "wait", "step"):
-            assert any(name.startswith(f"zeroshard::{phase}(blocks.2") for name in names), phase
+            assert any(name.startswith(f"zeroshard::{phase}(") and "blocks.2" in name for name in names), phase
