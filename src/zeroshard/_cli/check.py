@@ -34,7 +34,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     device = _device(arguments.cpu)
     if not dist.is_initialized():
-        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        alone: dict[str, Any] = {}
+        if "RANK" not in os.environ:
+            alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}  # type: ignore[attr-defined]
         backend = dist.get_default_backend_for_device(device)
         dist.init_process_group(backend, timeout=timedelta(seconds=arguments.timeout), **alone)
     settings = {"transport": arguments.transport, "overlap": {"sync_timeout_secs": arguments.timeout}}
