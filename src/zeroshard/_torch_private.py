@@ -134,6 +134,11 @@ def collective_counts() -> dict[str, int]:
     }
 
 
+def is_destroyed(group: dist.ProcessGroup) -> bool:
+    """Whether `destroy_process_group` has shut the group down. There is no public test."""
+    return group not in dist.distributed_c10d._world.pg_map
+
+
 def serves_cpu(group: dist.ProcessGroup) -> bool:
     """Whether the group has a backend for CPU tensors. One of NCCL alone has not."""
     return torch.device("cpu") in group._device_types

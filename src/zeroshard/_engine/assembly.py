@@ -146,6 +146,9 @@ def _patch(engine: Engine, model: nn.Module, plan: Plan) -> None:
     weakref.finalize(lease, engine.coordinator.drop, engine.number).atexit = False
     patches = {module: Patch(module, engine, lease, copies) for module in model.modules()}
     ENGINES.update(dict.fromkeys(patches, engine))
+    for module, patch in patches.items():
+        if isinstance(module, nn.RNNBase):  # with cuDNN this would move the weights out of their unit's buffer
+            patch.set("flatten_parameters", lambda: None)
     patches[model].set("no_sync", engine.no_sync)
     patches[model].set("_ddp_params_and_buffers_to_ignore", RefuseDdp())
     sites = list({site.module: site for site in reversed(plan.sites)}.values())[::-1]  # a module may be held twice

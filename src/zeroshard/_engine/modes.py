@@ -39,6 +39,8 @@ class Downloads:
         """The values as of the last `mark`. For the service thread: compute may be stuck behind a collective."""
         if self._stream is None or self._written is None or tensor.is_cpu:
             return tensor.cpu()
+        # A thread starts on device 0. Leaving the stream would go back there, and make a context on another's GPU.
+        torch.accelerator.set_device_index(self._device.index)
         with self._lock, self._stream:
             self._stream.wait_event(self._written)
             return tensor.cpu()

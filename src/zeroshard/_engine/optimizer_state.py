@@ -87,7 +87,7 @@ class OptimizerState:
         if not loose:
             return
         sizes = [-(-value.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for _, _, value in loose]
-        block, offset = place.allocate(sum(sizes), torch.uint8), 0
+        block, offset = place.allocate_stationary(sum(sizes), torch.uint8), 0
         with place.using(block, write=True):
             for (state, key, value), size in zip(loose, sizes, strict=True):
                 state[key] = carve(block, offset, value.shape, value.dtype).copy_(value)

@@ -152,14 +152,14 @@ class Stepper:
     @contextmanager
     def _holding(self, pieces: dict[Member, Tensor], groups: _Groups) -> Iterator[None]:
         state, all_groups = self._state.pieces, self._optimizer.param_groups
-        # Offloaded from an accelerator, the step is the slowest part, and the fused kernel is several times faster.
-        fuse = self._stock and self._engine.optimizer_place.device != self._engine.device
-        changes = {"fused": True, "foreach": False, "capturable": False} if fuse else {}
-        before = [{key: group[key] for key in ("params", *changes) if key in group} for group in all_groups]
-        for group in all_groups:
-            group["params"] = []
-            if "fused" in group:
-                group.update({key: value for key, value in changes.items() if key in group})
+        changes = [{"params": [], **self._host_settings(group, pieces)} for group in all_groups]
+        before = [{key: group[key] for key in changed} for group, changed in zip(all_groups, changes, strict=True)]
+        for group, changed in zip(all_groups, changes, strict=True):
+            group.update(changed)
+        # A scaler leaves these on the device. A fused optimizer would fetch them without waiting for the copy.
+        attributes, device = vars(self._optimizer), self._engine.optimizer_place.device
+        scaling = {key: attributes[key] for key in ("grad_scale", "found_inf") if attributes.get(key) is not None}
+        attributes.update({key: value.to(device) for key, value in scaling.items()})
         for member, piece in pieces.items():
             groups[member]["params"].append(piece)
             if not self._stock:
@@ -169,11 +169,25 @@ class Stepper:
         try:
             yield
         finally:
+            attributes.update(scaling)
             for group, values in zip(all_groups, before, strict=True):
                 group.update(values)
             for member, piece in pieces.items():
                 if piece in state:
                     state[member.parameter] = state.pop(piece)
+
+    def _host_settings(self, group: dict[str, Any], pieces: dict[Member, Tensor]) -> dict[str, Any]:
+        """What a group needs changed to step on the host while the model is on an accelerator."""
+        if not self._stock or self._engine.optimizer_place.device == self._engine.device:
+            return {}
+        settings: dict[str, Any] = {"foreach": False, "capturable": False}
+        # The step is then the slowest part, and the fused kernel is several times faster. But it takes no complex
+        # numbers, and SGD's cannot start one parameter's momentum later than another's.
+        if type(self._optimizer) is not torch.optim.SGD and not any(map(Tensor.is_complex, pieces.values())):
+            settings["fused"] = True
+        if isinstance(group["lr"], Tensor):
+            settings["lr"] = group["lr"].cpu()
+        return {key: value for key, value in settings.items() if key in group}
 
     def _count(self, groups: _Groups) -> None:
         engine = self._engine

@@ -34,6 +34,10 @@ class Place:
         """An uninitialised flat tensor."""
         return allocate(numel, dtype, self.device)
 
+    def allocate_stationary(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """As `allocate`, for what is never copied to or from the device."""
+        return self.allocate(numel, dtype)
+
     def read_ahead(self, tensor: Tensor) -> None:
         """`tensor` will be needed soon. Does not wait."""
 
@@ -60,11 +64,14 @@ class HostPlace(Place):
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         if self._pin:
             try:
-                return torch.empty(numel, dtype=dtype, pin_memory=True)
+                return torch.empty(numel, dtype=dtype, device=_CPU, pin_memory=True)
             except RuntimeError as error:
                 self._pin = False
                 _log.warning("Cannot pin host memory, so offloaded state is pageable and copies are slower: %s", error)
         return super().allocate(numel, dtype)
+
+    def allocate_stationary(self, numel: int, dtype: torch.dtype) -> Tensor:
+        return super().allocate(numel, dtype)  # PyTorch rounds pinned blocks up to a power of two
 
 
 class FilePlace(Place):

@@ -4,8 +4,7 @@ The backend runs each collective on a stream of its own, after what the current 
 the tensors alive until `wait`, which makes the then current stream wait. So nothing here waits on the host.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zeroshard._transport.base import Deliver, Peers, Pending, Transfer, Transport, ranges
+from zeroshard._transport.lane import Lane
 
 # PyTorch 2.13 renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -26,11 +26,11 @@ class CollectiveTransport(Transport):
     def __init__(self, peers: Peers, group: dist.ProcessGroup, device: torch.device, *, retain: bool) -> None:
         super().__init__(peers, device, retain=retain)
         self._group = group
-        self._upload = None if device.type == "cpu" else torch.Stream(device)
+        self._upload = Lane(device)  # for a shard that is offloaded
 
     def gather(self, transfer: Transfer, shard: Tensor, out: Tensor | None) -> Pending:
         whole = self.pool.take(transfer.cuts[-1], transfer.dtype) if out is None else out
-        with self._beside_compute(), self.peers.coordinator.launching():
+        with self._upload.beside_compute(), self.peers.coordinator.launching():
             own = self._place_own(transfer, shard, whole)
             if _equal(transfer):
                 works = [_all_gather(_real(whole), _real(own), self._group, async_op=True)]
@@ -77,16 +77,6 @@ class CollectiveTransport(Transport):
         parts = dict(zip(askers, inbox.view(len(askers), numel), strict=True))
         order = sorted(askers, key=lambda rank: rank != self.rank)
         return self._pending([work], outgoing, lambda: deliver([parts[rank] for rank in order]))
-
-    @contextmanager
-    def _beside_compute(self) -> Iterator[None]:
-        """Launch from a second stream, so that uploading an offloaded shard does not hold up the running unit."""
-        if self._upload is None:
-            yield
-            return
-        self._upload.wait_stream(torch.accelerator.current_stream(self.device))
-        with self._upload:
-            yield
 
     def _pending(self, works: list[Any], held: Tensor, then: Callable[[], None]) -> Pending:
         def finish(held: Tensor = held) -> None:
