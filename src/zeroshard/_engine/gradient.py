@@ -63,6 +63,8 @@ class Gradient:
         self.present: set[int] = set()  # members whose `.grad` is not None on any rank, as of the last settling
         self.used: set[int] = set()  # members that this rank has had a gradient for since then
         self.unsettled = False
+        self.discarded = 0  # how many of the reductions since then had come when the user last cleared a gradient
+        self._reductions = 0
         self.stand_ins: list[StandIn | None] = [None] * len(unit.members)
         self._filled: set[int] = set()  # members with values in `local`
         self._assigned: dict[int, Tensor] = {}  # what the user put in `.grad`; it counts as this rank's gradient
@@ -95,6 +97,7 @@ class Gradient:
 
     def zero(self, member: "Member") -> None:
         with self._lock:
+            self.discarded = self._reductions
             self._filled.discard(member.index)
             self._assigned.pop(member.index, None)
             for running in (self.total, self._carried, self._inbox):
@@ -156,12 +159,14 @@ class Gradient:
     def receiver(self) -> Deliver:
         """What adds this rank's range of a reduction that is being launched."""
         self.begin()
+        self._reductions += 1
         return (self._carrier() if self.in_place and self.local is not None else self._total()).receiver()
 
     def receive_aside(self, parts: Callable[[], list[Tensor]], count: int) -> None:
         """On the service thread: add `count` results of `parts` to the inbox."""
         with self._lock:
             self.begin()
+            self._reductions += 1
             if self._inbox is None:
                 dtype = torch.promote_types(self.unit.kind.exact, torch.float32)
                 self._inbox = self._new_sum(Place(torch.device("cpu")), dtype)
@@ -178,6 +183,7 @@ class Gradient:
         self._carried = self._inbox = None
         self.present |= used
         self.used, self.unsettled = set(), False
+        self.discarded = self._reductions = 0
         for index, member in enumerate(self.unit.members):
             if index in self.present:
                 self._show(member)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from zeroshard._engine.engine import Engine
     from zeroshard._engine.unit import Unit
 
+_NONE: dict[str, Any] = {}
+
 
 @contextmanager
 def settled_meeting(engines: "list[Engine]", call: str, note: Any = None, transfers: bool = True) -> Iterator[Meeting]:
@@ -24,12 +26,15 @@ def settled_meeting(engines: "list[Engine]", call: str, note: Any = None, transf
     first = engines[0]
     with plain():
         usage = {str(engine.number): _flush(engine) for engine in reversed(engines)}
+        discards = {str(engine.number): _discards(engine) for engine in engines}
         timeout, waited = first.config.overlap.sync_timeout_secs, first.coordinator.waited
-        with first.coordinator.meeting(call, [usage, note], timeout=timeout, transfers=transfers) as meeting:
+        with first.coordinator.meeting(call, [usage, discards, note], timeout=timeout, transfers=transfers) as meeting:
             first.waited += first.coordinator.waited - waited
+            usages, all_discards, meeting.notes = map(list, zip(*meeting.notes, strict=True))
             for engine in engines:
-                _settle(engine, [usages.get(str(engine.number), {}) for usages, _ in meeting.notes])
-            meeting.notes = [note for _, note in meeting.notes]
+                _settle(engine, [usage.get(str(engine.number), _NONE) for usage in usages])
+            for engine in engines:
+                _require_same_discards(engine, [each.get(str(engine.number), _NONE) for each in all_discards])
             yield meeting
             for engine in engines:
                 engine.downloads.mark()
@@ -51,6 +56,23 @@ def _flush(engine: "Engine") -> dict[str, str]:
         engine.exchange.reduce(unit)
     engine.cache.invalidate()
     return {str(unit.index): to_mask(unit.gradient.used) for unit in unsettled}
+
+
+def _discards(engine: "Engine") -> dict[str, int]:
+    return {str(unit.index): unit.gradient.discarded for unit in engine.units if unit.gradient.discarded}
+
+
+def _require_same_discards(engine: "Engine", discards: list[dict[str, int]]) -> None:
+    """A shard mixes all ranks' gradients, so clearing it is right only if all ranks clear after the same reductions."""
+    size = engine.transport.peers.size
+    for rank, own in enumerate(discards):
+        if own != (first := discards[rank - rank % size]):
+            unit = engine.units[int(min(own.items() ^ first.items())[0])]
+            raise RankError(
+                f"Rank {engine.coordinator.names[rank]} cleared the gradient of {unit.members[0].name} at another "
+                "point than its peers, while gradients were being added to it, so the sum is wrong. Call zero_grad() "
+                "right after step(). To throw away passes made inside no_sync(), call dist.barrier() first."
+            )
 
 
 def _settle(engine: "Engine", usage: list[dict[str, str]]) -> None:

@@ -1,0 +1,49 @@
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.models import Net, loss_of, train
+from tests.reference import compare, run
+from zeroshard import RankError
+
+
+def _discard_uneven_passes(job, barrier):
+    model, optimizer = job.prepare(Net())
+    with job.no_sync(model):
+        for _ in range(1 + job.rank):
+            job.backward(loss_of(model, job))
+    if barrier:
+        dist.barrier()
+    model.zero_grad()
+    train(job, model, optimizer)
+    return model
+
+
+def _refused(job, loop, *args):
+    with pytest.raises(RankError) as caught:
+        loop(job, *args)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_uneven_passes_are_discarded_rightly_or_refused(ranks, stage):
+    setup = {"ranks": 2, "stage": stage}
+    compare(ranks, _discard_uneven_passes, setup, True)
+    assert all("dist.barrier()" in text for text in run(ranks, _refused, setup, _discard_uneven_passes, False))
+
+
+def _clear_late(job):
+    """Sends make ranks 0 and 1 look as if they waited in a collective, so rank 2's gradients do not wait for them."""
+    model, _ = job.prepare(Net())
+    if job.rank < 2:
+        (dist.send, dist.recv)[job.rank](torch.zeros(1), 1 - job.rank)
+        while model.head.weight.grad is None:
+            time.sleep(0.01)
+    model.zero_grad()
+    job.backward(loss_of(model, job))
+
+
+def test_clearing_gradients_that_another_rank_has_just_sent_is_refused(ranks):
+    assert all("zero_grad()" in text for text in run(ranks, _refused, {"ranks": 3, "stage": 2}, _clear_late))
