@@ -255,3 +255,11 @@ def programs(draw):
 @given(programs(), st.booleans(), st.randoms(use_true_random=True))
 def test_timing_never_changes_a_reduction_and_no_launch_is_out_of_turn(scripts, blocking, rng):
     assert reductions(scripts, blocking, rng) == reductions(scripts, blocking, rng)
+
+
+def test_once_the_process_group_is_destroyed_gathers_take_the_side_path():
+    table = Table(2)
+    table.want(0, Ask.GATHER)
+    (verdict,) = table.want(1, Ask.GATHER, aside=True)
+    assert verdict.side
+    assert verdict.ranks is None

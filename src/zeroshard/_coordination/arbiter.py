@@ -119,7 +119,8 @@ class Arbiter:
                 return False
             for rank in absent:
                 self._ranks[rank].idle = True
-        return self._transfer(wants, first, together=parked and not absent and self._level())
+        usable = not any(want.aside for want in self._wanting.values())
+        return self._transfer(wants, first, together=usable and parked and not absent and self._level())
 
     def _reduce(self, wants: dict[int, Want]) -> bool:
         """Decided only when no rank can still come, and by the wants alone, so that timing never changes a sum."""

@@ -25,7 +25,7 @@ from zeroshard._coordination.reports import LATE, users_line
 from zeroshard._coordination.service import Service
 from zeroshard._coordination.wire import Wire
 from zeroshard._errors import RankError, ZeroShardError
-from zeroshard._torch_private import collective_counts, store_of
+from zeroshard._torch_private import collective_counts, is_destroyed, store_of
 
 _POLL_SECS = 0.2
 _GRACE_SECS = 5.0
@@ -125,7 +125,7 @@ class Coordinator:
         if self._service is None:
             return 0
         self._service.check()
-        want.counts, want.abandoned = self._counts(), self.abandoned
+        want.counts, want.abandoned, want.aside = self._counts(), self.abandoned, is_destroyed(self.group)
         with self._lock, self._blame:
             self._asked += 1
             self._channel.send({"want": vars(want)})

@@ -25,6 +25,7 @@ class Want:
     timeout: float = 600.0
     patience: float = 0.0  # how long a gather waits for absent ranks before it takes the side path
     promised: bool = False  # the rank has not waited for the verdict: the user promised that all ranks agree
+    aside: bool = False  # the user has destroyed the process group, so only the side path is left
     note: Any = None
     counts: dict[str, int] = field(default_factory=dict)  # collectives of the user's, by process group
     failed: bool = False  # `doing` tells of an exception: if the others do not come, it is the cause
