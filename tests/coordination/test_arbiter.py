@@ -259,7 +259,7 @@ def test_timing_never_changes_a_reduction_and_no_launch_is_out_of_turn(scripts, 
 
 def test_once_the_process_group_is_destroyed_gathers_take_the_side_path():
     table = Table(2)
-    table.want(0, Ask.GATHER)
+    table.want(0, Ask.GATHER, patience=1)
     (verdict,) = table.want(1, Ask.GATHER, aside=True)
     assert verdict.side
     assert verdict.ranks is None
