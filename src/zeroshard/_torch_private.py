@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._functorch.pyfunctorch
@@ -10,6 +10,8 @@ import torch.distributed as dist
 import torch.utils._foreach_utils
 import torch.utils._pytree
 from torch import Tensor, nn
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Walking nested arguments has no public form that knows the containers which libraries register.
 tree_map_only: Any = torch.utils._pytree.tree_map_only
@@ -27,6 +29,14 @@ def label(phase: str, subject: str) -> AbstractContextManager[Any]:
 
 # Inside `vmap` or `torch.func.grad` each new tensor is wrapped for the transform. Gathered weights must not be.
 outside_transforms: Any = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+
+
+def never_compiled(function: _Function) -> _Function:
+    """For hooks that autograd calls for each tensor: `torch.compiler.disable` without the cost of its wrapper."""
+    from torch._dynamo.eval_frame import FrameAction, FrameExecStrategy, set_code_exec_strategy  # type: ignore[attr-defined]
+
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
 
 
 def hollow_tensor(cls: type[Any], like: Tensor, device: torch.device) -> Any:

@@ -40,3 +40,20 @@ def _declare_the_scope_first(job):
 @pytest.mark.parametrize("stage", [1, 3])
 def test_a_declared_scope_holds_for_an_optimizer_made_later(ranks, stage):
     compare(ranks, _declare_the_scope_first, {"ranks": 2, "stage": stage})
+
+
+class RebindingSgd(NormalisedSgd):
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data = parameter.data - 0.1 * parameter.grad
+
+
+def _rebind(job):
+    model = Net()
+    train(job, *job.shard(model, RebindingSgd(model.parameters()), optimizer_scope="element"))
+    return model
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_an_optimizer_may_assign_to_data(ranks, stage):
+    compare(ranks, _rebind, {"ranks": 3, "stage": stage})

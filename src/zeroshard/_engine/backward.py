@@ -1,5 +1,6 @@
 """Backward passes: taking each gradient from autograd, reducing a unit once it is complete, and the closing meeting."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from zeroshard._engine.modes import plain
 from zeroshard._engine.registry import engine_of
 from zeroshard._engine.settling import settled_meeting
 from zeroshard._errors import UnsupportedError
-from zeroshard._torch_private import after_backward, has_accumulation_hooks, in_backward, will_run
+from zeroshard._torch_private import after_backward, has_accumulation_hooks, in_backward, never_compiled, will_run
 
 if TYPE_CHECKING:
     from zeroshard._engine.engine import Engine
@@ -50,18 +51,18 @@ class _Pass:
 
     def take(self, member: "Member", gradient: Tensor | None) -> None:
         unit = member.unit
-        self.engines[unit.engine] = None
-        if unit not in self.awaited:
+        if (awaited := self.awaited.get(unit)) is None:
+            self.engines[unit.engine] = None
             # A unit with an unused parameter must not keep its buffer for the rest of the pass.
             for other, members in list(self.awaited.items()):
                 if not any(will_run(waiting.accumulator) for waiting in members):
                     self._complete(other)
             unit.gradient.begin()
-            self.awaited[unit] = {other for other in unit.members if other.parameter.requires_grad}
+            awaited = self.awaited[unit] = {other for other in unit.members if other.parameter.requires_grad}
         if gradient is not None:
             unit.gradient.add(member, gradient)
-        self.awaited[unit].discard(member)
-        if not self.awaited[unit]:
+        awaited.discard(member)
+        if not awaited:
             self._complete(unit)
 
     def _complete(self, unit: "Unit") -> None:
@@ -93,7 +94,7 @@ def watch(member: "Member") -> None:
         member.accumulator = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
     parameter.requires_grad_(trainable)
     weak = weakref.ref(member)  # the garbage collector cannot see a cycle that runs through autograd
-    member.accumulator.register_prehook(lambda gradients: _capture(weak(), gradients))
+    member.accumulator.register_prehook(functools.partial(_capture, weak))
 
 
 def recover() -> None:
@@ -116,8 +117,9 @@ def skip_backward(model: nn.Module) -> None:
         _close(engine.coordinator)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _capture(member: "Member | None", gradients: Sequence[Tensor | None]) -> tuple[None] | None:
+@never_compiled
+def _capture(weak: "weakref.ref[Member]", gradients: Sequence[Tensor | None]) -> tuple[None] | None:
+    member = weak()
     if member is None or member.unit.engine.released or not member.parameter.requires_grad:
         return None
     gradient = gradients[0]
@@ -131,11 +133,9 @@ def _capture(member: "Member | None", gradients: Sequence[Tensor | None]) -> tup
             f"{member.name} has a post-accumulate-grad hook, but its gradient is not complete until backward has "
             "ended. Remove the hook and work on `.grad` after backward(), or use register_hook()."
         )
-    recover()
     if _Pass.current is None:
         _Pass.current = _Pass()
-    with torch.no_grad():
-        _Pass.current.take(member, gradient)
+    _Pass.current.take(member, gradient)
     return (None,)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from zeroshard._engine.standin import StandIn
+from zeroshard._engine.standin import Source, StandIn
 from zeroshard._storage import Place, carve
 from zeroshard._transport import Deliver, sum_into
 
@@ -66,10 +66,17 @@ class Gradient:
         self.discarded = 0  # how many of the reductions since then had come when the user last cleared a gradient
         self._reductions = 0
         self.stand_ins: list[StandIn | None] = [None] * len(unit.members)
+        self._patterns = [(source := Source(member, "gradient"), source.outline()) for member in unit.members]
         self._filled: set[int] = set()  # members with values in `local`
         self._assigned: dict[int, Tensor] = {}  # what the user put in `.grad`; it counts as this rank's gradient
         self._carried: Sum | None = None  # what belongs in `total` while `local` is using its memory
         self._inbox: Sum | None = None  # on the host: what came over the side path
+        # Scaling on the way into the buffer is free, and keeps a sum in half precision from overflowing. Only a
+        # stage 1 buffer that is narrower than the sum is scaled later. A tensor is quicker to pass than a number.
+        later = unit.engine.config.stage == 1 and unit.kind.gradient != unit.kind.reduce
+        self._share = 1.0 if later else 1 / unit.engine.transport.peers.size
+        wide = torch.promote_types(unit.kind.reduce, torch.float32)
+        self._share_tensor = torch.tensor(self._share, dtype=wide, device="cpu")
         self._lock = threading.RLock()  # against the service thread, which fills the inbox
 
     @property
@@ -121,15 +128,13 @@ class Gradient:
         if values.layout != torch.strided:
             values = values.to_dense()
         local = self.local if self.local is not None else self._open()
-        target = local[member.entry.offset : member.entry.offset + member.numel].view(member.shape)
-        # Dividing on the way into the buffer is free, and keeps a sum in half precision from overflowing.
-        divisor = self.unit.engine.transport.peers.size if local.dtype == self.unit.kind.reduce else 1
+        target = local.as_strided(member.shape, member.strides, member.entry.offset)
         if member.index in self._filled:
-            target.add_(values, alpha=1 / divisor)
-        elif values.dtype == target.dtype:
-            torch.div(values, divisor, out=target)
+            target.add_(values, alpha=self._share)
+        elif values.dtype == local.dtype:
+            torch.mul(values, self._share_tensor, out=target)
         else:
-            target.copy_(values).div_(divisor)
+            target.copy_(values).mul_(self._share_tensor)
         self._filled.add(member.index)
         self.used.add(member.index)
 
@@ -137,7 +142,7 @@ class Gradient:
         """The flat buffer to reduce, if this rank has anything to give. Call `sent` once it has gone."""
         while self._assigned:
             index, values = self._assigned.popitem()
-            self.add(self.unit.members[index], values.whole() if isinstance(values, StandIn) else values)
+            self.add(self.unit.members[index], values.whole() if isinstance(values, StandIn) else values.detach())
         if self.local is None or not self._filled:
             self.local = None
             return None
@@ -193,7 +198,7 @@ class Gradient:
 
     def _show(self, member: "Member") -> None:
         if self.stand_ins[member.index] is None:
-            member.parameter.grad = self.stand_ins[member.index] = StandIn.for_gradient(member)
+            member.parameter.grad = self.stand_ins[member.index] = StandIn.make(*self._patterns[member.index])
 
     def _open(self) -> Tensor:
         unit, exchange = self.unit, self.unit.engine.exchange

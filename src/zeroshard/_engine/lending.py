@@ -15,6 +15,7 @@ from zeroshard._engine.unit import Member, Unit
 from zeroshard._errors import UnsupportedError
 from zeroshard._plan import Slot
 from zeroshard._torch_private import (
+    never_compiled,
     no_torch_function,
     outside_transforms,
     own_parameters,
@@ -54,10 +55,6 @@ class Lender:
         units = {member.unit for _, _, member in self._slots}
         for unit in units:
             unit.neighbours |= units
-        self._outlines = {
-            member: (member.shape, torch.empty(member.shape, device="meta").stride(), member.entry.offset)
-            for _, _, member in self._slots
-        }
 
     @contextmanager
     def lent(self) -> Iterator[None]:
@@ -88,7 +85,7 @@ class Lender:
 
     def _twins(self, members: list[Member], flats: dict[Unit, Tensor]) -> dict[Member, Tensor]:
         def cut(member: Member) -> Tensor:
-            return flats[member.unit].as_strided(*self._outlines[member]).detach()
+            return flats[member.unit].as_strided(member.shape, member.strides, member.entry.offset).detach()
 
         trainable = [member for member in members if member.parameter.requires_grad]
         twins: dict[Member, Tensor] = {}
@@ -149,6 +146,7 @@ def _weights_not_saved(unit: Unit) -> Iterator[None]:
         ) from error
 
 
+@never_compiled
 def _pack(tensor: Tensor) -> Any:
     if type(tensor) in (Twin, Tensor) and tensor.layout == torch.strided and not tensor.is_conj():
         owner = GATHERED.get(tensor.untyped_storage())
@@ -157,6 +155,7 @@ def _pack(tensor: Tensor) -> Any:
     return tensor.detach(), version_of(tensor)
 
 
+@never_compiled
 def _unpack(saved: Any) -> Tensor:
     """Hooks turn off autograd's check for tensors that were overwritten since forward, so it is made here."""
     if not isinstance(saved, _SavedWeight):

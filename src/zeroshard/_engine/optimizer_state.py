@@ -36,6 +36,7 @@ class OptimizerState:
         self.scope = scope
         self.index = len(engine.optimizers)
         self.pieces: defaultdict[Any, State] = optimizer.state
+        self.views: dict[Unit, dict[Member, Tensor]] = {}  # what the optimizer steps on, where that never moves
         self._packed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     @property
@@ -168,6 +169,7 @@ class OptimizerState:
 
     def release(self) -> None:
         self.pieces.clear()
+        self.views.clear()
 
     @contextmanager
     def _whole(self) -> Iterator[None]:

@@ -65,16 +65,14 @@ class StandIn(Tensor):
 
     @classmethod
     def for_parameter(cls, member: "Member") -> "StandIn":
-        return cls._make(source := Source(member, "parameter"), source.outline())
+        return cls.make(source := Source(member, "parameter"), source.outline())
 
     @classmethod
-    def for_gradient(cls, member: "Member") -> "StandIn":
-        return cls._make(source := Source(member, "gradient"), source.outline())
-
-    @classmethod
-    def _make(cls, source: Source, outline: Tensor) -> "StandIn":
-        with torch.inference_mode(False):
-            stand_in: StandIn = hollow_tensor(cls, outline, source.member.unit.engine.device)
+    def make(cls, source: Source, outline: Tensor) -> "StandIn":
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return cls.make(source, outline)
+        stand_in: StandIn = hollow_tensor(cls, outline, source.member.unit.engine.device)
         stand_in._zeroshard_source = source
         return stand_in
 
@@ -95,7 +93,7 @@ class StandIn(Tensor):
         lease = source.member.unit.engine.lease
         views = source.views if view is None else (*source.views, view)
         origin = self if source.origin is None else source.origin
-        derived = self._make(replace(source, views=views, origin=origin, lease=lease and lease()), outline)
+        derived = self.make(replace(source, views=views, origin=origin, lease=lease and lease()), outline)
         _DERIVED[id(derived)] = derived
         return derived
 

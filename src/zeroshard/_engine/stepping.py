@@ -138,16 +138,19 @@ class Stepper:
         gradients = total.values()
         resting = self._state.tensors(unit) if place.offloaded else []
         with unit.editing() as exact, place.using(gradients, write=False), place.using(*resting, write=True):
-            gradients = gradients.to(values.dtype)
-            pieces = {}
-            for member in unit.members:
-                if member in groups and (member.owns_part or not member.numel):
-                    piece = pieces[member] = member.in_shard(values).view(member.piece_shape).detach()
-                    piece.requires_grad_().grad = member.in_shard(gradients).view(member.piece_shape)
+            views = self._state.views.get(unit) or _cut(unit, values, gradients.to(values.dtype))
+            if self._stock and values is exact and gradients.dtype == values.dtype:
+                self._state.views[unit] = views
+            pieces = {member: piece for member, piece in views.items() if member in groups}
+            new = not self._stock or any(member.parameter not in self._state.pieces for member in pieces)
             yield pieces
+            for member, piece in () if self._stock else pieces.items():
+                if piece.data_ptr() != (own := member.in_shard(values)).data_ptr():  # after `p.data = ...`
+                    own.copy_(piece.reshape(-1))
             if values is not exact:
                 exact.copy_(values, non_blocking=True)
-        self._state.pack(unit)
+        if new:
+            self._state.pack(unit)
 
     @contextmanager
     def _holding(self, pieces: dict[Member, Tensor], groups: _Groups) -> Iterator[None]:
@@ -211,6 +214,16 @@ def refuse_strays(engine: Engine) -> None:
                     f"{f'{path}.' * bool(path)}{name} was added to the model after shard(), so its gradient is not "
                     "averaged over the ranks. Add it before shard(), frozen if it is to be trained only later."
                 )
+
+
+def _cut(unit: Unit, values: Tensor, gradients: Tensor) -> dict[Member, Tensor]:
+    """This rank's piece of each member, with its gradient."""
+    pieces = {}
+    for member in unit.members:
+        if member.owns_part or not member.numel:
+            piece = pieces[member] = member.in_shard(values).view(member.piece_shape).detach()
+            piece.requires_grad_().grad = member.in_shard(gradients).view(member.piece_shape)
+    return pieces
 
 
 def _batches(units: list[Unit]) -> list[list[Unit]]:

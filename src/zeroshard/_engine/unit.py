@@ -28,6 +28,7 @@ class Member:
         self.entry = entry
         self.parameter = parameter
         self.name, self.shape, self.numel = entry.name, entry.shape, entry.numel
+        self.strides = torch.empty(entry.shape, device="meta").stride()
         self.start, self.stop = unit.layout.owned(entry, unit.rank)  # in the flattened parameter
         self.accumulator: Any = None  # autograd's node for it; the parameter itself refers to that only weakly
         self._in_shard = max(entry.offset - unit.start, 0)

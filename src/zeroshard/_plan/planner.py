@@ -84,7 +84,8 @@ def _kept_in_fp32(model: nn.Module, keep_fp32: Selection | None) -> set[nn.Modul
 
 
 def _merge_small(drafts: list[_Draft]) -> list[_Draft]:
-    small = min(_SMALL_UNIT, sum(draft.size for draft in drafts) // 12)
+    total = sum(draft.size for draft in drafts)
+    small = _SMALL_UNIT if total >= 3 * _SMALL_UNIT else total // 12  # a toy model is still split, as a real one is
     merged: list[_Draft] = []
     growing: dict[Kind, _Draft] = {}
     for draft in drafts:
