@@ -1,6 +1,12 @@
+import gc
+
 import pytest
 
 from tests.ranks import RankPool
+
+
+def pytest_collection_finish():
+    gc.freeze()  # collections need not look through the libraries that the tests have imported
 
 
 @pytest.fixture(scope="session")

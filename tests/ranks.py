@@ -1,6 +1,7 @@
 """Real processes for tests. A pool stays up between tests, so that a multi-rank test costs milliseconds."""
 
 import gc
+import io
 import multiprocessing
 import os
 import pickle
@@ -83,13 +84,37 @@ def _serve(rank, size, folder, pipe):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
     gc.freeze()  # `shard` collects garbage, and need not look through PyTorch each time
+    modules = len(sys.modules)
     while True:
         function, args, kwargs = pipe.recv()
+        if len(sys.modules) > modules + 50:  # nor through a library that a test has imported since
+            modules = len(sys.modules)
+            gc.collect()
+            gc.freeze()
         try:
-            answer = pickle.dumps((None, function(*args, **kwargs)))
+            answer = dumps((None, function(*args, **kwargs)))
         except BaseException:
             answer = pickle.dumps((traceback.format_exc(), None))
         pipe.send_bytes(answer)
+
+
+def dumps(value):
+    """As `pickle.dumps`, but plain tensors go as arrays: otherwise each one costs a `torch.save` and a `torch.load`."""
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value):
+        if type(value) is not torch.Tensor or value.dtype != torch.float32 or value.layout != torch.strided:
+            return NotImplemented
+        if not value.is_cpu or not value.is_contiguous() or value.requires_grad or vars(value):
+            return NotImplemented
+        return _tensor, (value.clone().numpy(),)
+
+
+def _tensor(array):
+    return torch.from_numpy(array).clone()
 
 
 def torchrun(script, *args, ranks=2, options=(), timeout=120, env=None):

@@ -6,6 +6,7 @@ after each backward pass it sums the ranks' gradients in rank order and divides 
 
 import contextlib
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import zeroshard
+from tests.ranks import dumps
 
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01),
@@ -29,6 +31,9 @@ SETUPS = [
     for optimizer in [("sgd", "adamw")[(t + ranks) % 2]]
 ]
 everywhere = pytest.mark.parametrize("setup", SETUPS)
+
+# The reference's results by rank, under all that it was given. It is not told the stage or the transport.
+_EXPECTED = {}
 
 
 class Job:
@@ -116,10 +121,14 @@ def compare(ranks, loop, setup, *args, tolerance=2e-5, **settings):
     """Assert that `loop(job, *args)` returns the same on each rank with and without sharding. Returns the results."""
     settings = {**setup, **settings}
     size, optimizer = settings.pop("ranks"), settings.pop("optimizer", "sgd")
-    results = ranks(size).run(_both, loop, args, optimizer, settings)
-    for actual, expected in results:
+    told = {name: value for name, value in settings.items() if name not in ("stage", "transport")}
+    key = pickle.dumps((size, loop, args, optimizer, told))
+    results = ranks(size).run(_sharded, loop, args, optimizer, settings)
+    if key not in _EXPECTED:
+        _EXPECTED[key] = ranks(size).run(_one, Reference, loop, args, optimizer, told)
+    for actual, expected in zip(results, _EXPECTED[key], strict=True):
         torch.testing.assert_close(actual, expected, rtol=tolerance * 10, atol=tolerance, equal_nan=True)
-    return [actual for actual, _ in results]
+    return results
 
 
 def run(ranks, loop, setup, *args, **settings):
@@ -129,8 +138,10 @@ def run(ranks, loop, setup, *args, **settings):
     return ranks(size).run(_one, Job, loop, args, optimizer, settings)
 
 
-def _both(loop, args, optimizer, settings):
-    return [_one(kind, loop, args, optimizer, settings) for kind in (Job, Reference)]
+def _sharded(loop, args, optimizer, settings):
+    result = _one(Job, loop, args, optimizer, settings)
+    dist.barrier()  # a rank that is still reading weights then knows not to wait for this one
+    return result
 
 
 def _one(kind, loop, args, optimizer, settings):
@@ -150,12 +161,12 @@ def _values(result):
 
 def _all_gather(value):
     values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    dist.all_gather_object(values, dumps(value))
+    return [pickle.loads(each) for each in values]
 
 
 def _follow_rank_0(tensors):
-    values = [[tensor.detach() for tensor in tensors]]
+    values = [dumps([tensor.detach() for tensor in tensors])]
     dist.broadcast_object_list(values, 0)
-    for tensor, value in zip(tensors, values[0], strict=True):
+    for tensor, value in zip(tensors, pickle.loads(values[0]), strict=True):
         tensor.data.copy_(value)

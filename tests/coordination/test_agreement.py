@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import zeroshard
+from tests.loops.setups import at_each_stage
 from tests.models import WIDTH, Net, loss_of
 from tests.reference import OPTIMIZERS, compare, everywhere, run
 from tests.strict import strictly
@@ -93,7 +94,7 @@ def clipped_steps(job):
     return norm, model
 
 
-@everywhere
+@at_each_stage
 def test_a_kept_promise_of_no_unused_parameters_gives_the_references_weights(ranks, setup):
     compare(ranks, clipped_steps, setup, overlap={"detect_unused_parameters": False})
 

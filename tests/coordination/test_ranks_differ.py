@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from tests.loops.setups import at_each_stage
 from tests.models import WIDTH, Block, Net, TiedNet, loss_of, train
 from tests.reference import compare, everywhere, run
 from tests.strict import strictly
@@ -239,6 +240,11 @@ def failing_pass(job, where, barrier):
 
 
 @everywhere
-@pytest.mark.parametrize(("where", "barrier"), [("forward", False), ("backward", False), ("backward", True)])
-def test_training_goes_on_after_all_ranks_catch_an_exception_and_zero_the_gradients(ranks, setup, where, barrier):
-    compare(ranks, failing_pass, setup, where, barrier)
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_training_goes_on_after_all_ranks_catch_an_exception_and_zero_the_gradients(ranks, setup, where):
+    compare(ranks, failing_pass, setup, where, False)
+
+
+@at_each_stage
+def test_ranks_may_meet_in_a_barrier_after_abandoning_a_backward_pass(ranks, setup):
+    compare(ranks, failing_pass, setup, "backward", True)

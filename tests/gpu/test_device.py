@@ -3,7 +3,6 @@
 Each test also runs on the CPU, so that it cannot rot between the runs that have a GPU.
 """
 
-
 import pytest
 import torch
 import torch.distributed as dist

@@ -56,7 +56,8 @@ def trains(job, passes):
     return model, optimizer
 
 
-@pytest.mark.parametrize("seed", range(40))
+# The later seeds draw a value at a stage at which the first twenty do not.
+@pytest.mark.parametrize("seed", [*range(20), 21, 28, 36])
 def test_the_settings_compose(ranks, tmp_path, seed):
     setup = draw(seed)
     if any(key.endswith("offloading") for key in setup["memory"]):

@@ -1,9 +1,10 @@
 import pytest
 from torch import nn
 
+from tests.loops.setups import at_each_stage
 from tests.memory.measure import growth
 from tests.models import WIDTH, Block, Net, train
-from tests.reference import compare, everywhere, run
+from tests.reference import compare, run
 from zeroshard._storage import trim_heap
 
 
@@ -26,7 +27,7 @@ def trains(job, steps=3):
     return train(job, model, optimizer, steps), model
 
 
-@everywhere
+@at_each_stage
 def test_recomputing_changes_nothing_even_with_dropout_and_batch_norm(ranks, setup):
     compare(ranks, trains, setup, activation_checkpointing=True, tolerance=1e-4)
 

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 import zeroshard
+from tests.loops.setups import at_each_stage
 from tests.memory.mixed import loss_of
 from tests.models import Net
-from tests.reference import OPTIMIZERS, compare, everywhere, run
+from tests.reference import OPTIMIZERS, compare, run
 from zeroshard import Config, GradScalerConfig, ShardedGradScaler
 
 FIELDS = {"init_scale": 64.0, "growth_factor": 4.0, "backoff_factor": 0.25, "growth_interval": 2}
@@ -50,7 +51,7 @@ def overflows(job, kind="ours", clip=True, fused=False):
     return model, optimizer
 
 
-@everywhere
+@at_each_stage
 def test_an_overflow_on_one_rank_makes_all_skip_the_step_and_back_off(ranks, setup):
     compare(ranks, overflows, setup)
 
