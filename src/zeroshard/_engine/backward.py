@@ -14,6 +14,7 @@ from zeroshard._engine.modes import plain
 from zeroshard._engine.registry import engine_of
 from zeroshard._engine.settling import settled_meeting
 from zeroshard._errors import UnsupportedError
+from zeroshard._storage import reuse_heap, spare_heap
 from zeroshard._torch_private import after_backward, has_accumulation_hooks, in_backward, never_compiled, will_run
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ class _Pass:
         unit = member.unit
         if (awaited := self.awaited.get(unit)) is None:
             self.engines[unit.engine] = None
+            if unit.engine.tends_heap and unit.gradient.total is None:
+                spare_heap()
             # A unit with an unused parameter must not keep its buffer for the rest of the pass.
             for other, members in list(self.awaited.items()):
                 if not any(will_run(waiting.accumulator) for waiting in members):
@@ -65,13 +68,18 @@ class _Pass:
         if not awaited:
             self._complete(unit)
 
+    def close(self) -> None:
+        _Pass.current = None
+        if any(engine.tends_heap for engine in self.engines):
+            reuse_heap()
+
     def _complete(self, unit: "Unit") -> None:
         del self.awaited[unit]
         if unit.engine.syncing or unit.engine.config.stage > 1:
             unit.engine.exchange.reduce(unit)
 
     def _end(self) -> None:
-        _Pass.current = None
+        self.close()
         with plain():
             for unit in list(self.awaited):
                 self._complete(unit)
@@ -101,7 +109,7 @@ def recover() -> None:
     """Notice a pass that ended in an exception. What it added stays until the user zeroes the gradients."""
     current = _Pass.current
     if current is not None and current.abandoned:
-        _Pass.current = None
+        current.close()
         for coordinator in {engine.coordinator for engine in current.engines}:
             coordinator.abandoned += 1
 

@@ -54,6 +54,8 @@ class Engine:
         self.optimizer_place = optimizer_place  # also of master weights and gradient shards
         self.offloaded = parameter_place.offloaded or optimizer_place.offloaded
 
+        self.tends_heap = self.device.type == "cpu" and config.memory.memory_defragmentation is not False
+
         self.units: list[Unit] = []
         self.largest_unit = 0
         self.optimizers: list[OptimizerState] = []

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _PATIENCE_SECS = {"cpu": 0.5}
 _ACCELERATOR_PATIENCE_SECS = 5.0
 _WARM_UP_STEPS = 2
-IN_FLIGHT_BYTES = 1 << 26
+IN_FLIGHT_BYTES = 1 << 25
 _FENCE = -1  # in a reduction's key, in place of a unit: nothing is sent
 
 

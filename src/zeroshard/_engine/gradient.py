@@ -67,6 +67,7 @@ class Gradient:
         self._reductions = 0
         self.stand_ins: list[StandIn | None] = [None] * len(unit.members)
         self._patterns = [(source := Source(member, "gradient"), source.outline()) for member in unit.members]
+        self._spares: dict[int, StandIn] = {}
         self._filled: set[int] = set()  # members with values in `local`
         self._assigned: dict[int, Tensor] = {}  # what the user put in `.grad`; it counts as this rank's gradient
         self._carried: Sum | None = None  # what belongs in `total` while `local` is using its memory
@@ -192,13 +193,18 @@ class Gradient:
         for index, member in enumerate(self.unit.members):
             if index in self.present:
                 self._show(member)
+                # For the next pass. Made during it, stand-ins would lie between its gradients and split the heap.
+                if index not in self._spares:
+                    self._spares[index] = StandIn.make(*self._patterns[index])
             elif self.stand_ins[index] is not None:
                 member.parameter.grad = self.stand_ins[index] = None
         return total
 
     def _show(self, member: "Member") -> None:
         if self.stand_ins[member.index] is None:
-            member.parameter.grad = self.stand_ins[member.index] = StandIn.make(*self._patterns[member.index])
+            spare = self._spares.pop(member.index, None)
+            stand_in = StandIn.make(*self._patterns[member.index]) if spare is None else spare
+            member.parameter.grad = self.stand_ins[member.index] = stand_in
 
     def _open(self) -> Tensor:
         unit, exchange = self.unit, self.unit.engine.exchange

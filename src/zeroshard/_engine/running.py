@@ -12,23 +12,30 @@ from zeroshard._engine.engine import Engine
 from zeroshard._engine.lending import Lender
 from zeroshard._engine.recompute import recomputing
 from zeroshard._plan import Site
+from zeroshard._storage import reuse_heap, spare_heap
 
 
 def wrap_forward(engine: Engine, site: Site, recompute: bool) -> Callable[..., Any]:
     """A wrapper rather than hooks, since libraries call `forward` directly, and it can clean up after an exception."""
     module, inner = site.module, site.module.forward
     lender = Lender(site.slots) if engine.config.stage == 3 and site.slots else None
-    is_root = not site.path
+    is_root, first = not site.path, engine.tends_heap
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter() -> Any:
         backward.recover()
+        if first:
+            spare_heap()
         loan = nullcontext() if lender is None else lender.lent()
         loan.__enter__()
         return loan
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def leave(loan: Any, error: BaseException | None) -> None:
+        nonlocal first
+        if first:
+            first = False
+            reuse_heap()
         loan.__exit__(error and type(error), error, None)
         if is_root and (error is not None or not torch.is_grad_enabled()):
             engine.cache.rest()
@@ -47,4 +54,4 @@ def wrap_forward(engine: Engine, site: Site, recompute: bool) -> Callable[..., A
         return result
 
     # Its `__dict__` is left out, since it holds what torch.compile goes by.
-    return functools.update_wrapper(recomputing(module, run) if recompute else run, inner, updated=())
+    return functools.update_wrapper(recomputing(module, run, engine.device) if recompute else run, inner, updated=())

@@ -21,7 +21,7 @@ from zeroshard._engine.settling import from_mask, to_mask
 from zeroshard._engine.unit import Member, Unit
 from zeroshard._errors import RankError, UnsupportedError
 from zeroshard._plan import Scope, scope_of
-from zeroshard._storage import trim_heap
+from zeroshard._storage import reuse_heap, spare_heap, trim_heap
 from zeroshard._torch_private import label, own_parameters, step_hooks_muted, with_step_hooks
 
 _BATCH_ELEMENTS = 1 << 23
@@ -104,6 +104,9 @@ class Stepper:
                 pieces: dict[Member, Tensor] = {}
                 for unit, exact in zip(batch, values, strict=True):
                     pieces |= stack.enter_context(self._pieces(unit, exact, groups))
+                if engine.tends_heap and not all(unit.steps for unit in batch):
+                    spare_heap()
+                    stack.callback(reuse_heap)
                 with self._holding(pieces, groups), step_hooks_muted(self._optimizer), _our_own_step():
                     self._step(**kwargs)
             published += [engine.exchange.publish(unit) for unit in batch]
@@ -142,7 +145,7 @@ class Stepper:
             if self._stock and values is exact and gradients.dtype == values.dtype:
                 self._state.views[unit] = views
             pieces = {member: piece for member, piece in views.items() if member in groups}
-            new = not self._stock or any(member.parameter not in self._state.pieces for member in pieces)
+            new = not self._stock or not all(self._state.pieces.get(member.parameter) for member in pieces)
             yield pieces
             for member, piece in () if self._stock else pieces.items():
                 if piece.data_ptr() != (own := member.in_shard(values)).data_ptr():  # after `p.data = ...`

@@ -1,6 +1,5 @@
-"""Raw memory: getting it, cutting it up, and giving it back."""
+"""Raw memory: getting it, and cutting it up."""
 
-import ctypes
 import math
 import mmap
 import sys
@@ -36,9 +35,3 @@ def carve(buffer: Tensor, offset: int, shape: Sequence[int], dtype: torch.dtype 
     start = (buffer.storage_offset() + offset) * buffer.itemsize
     storage = buffer.untyped_storage()[start : start + math.prod(shape) * dtype.itemsize]
     return torch.empty(0, dtype=dtype, device=buffer.device).set_(storage, 0, tuple(shape))  # type: ignore[call-overload, no-any-return]
-
-
-def trim_heap() -> None:
-    """Return the free pages of malloc's heap to the system. Only glibc both keeps them and offers this."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)

@@ -11,6 +11,7 @@ from zeroshard._storage.memory import carve
 
 # A block serves a request of down to this share of its size.
 _LEAST_USE = 0.5
+_REPLACES = 0.75
 
 
 @dataclass
@@ -46,6 +47,9 @@ class Pool:
         if block is None:
             self.allocations += 1
             block = _Block(self._allocate(numel * dtype.itemsize, torch.uint8))
+            # It can do the work of a slightly smaller one that is idle.
+            nbytes = block.memory.nbytes
+            self._blocks = [b for b in self._blocks if not (b.free and nbytes * _REPLACES <= b.memory.nbytes < nbytes)]
             self._blocks.append(block)
             self._blocks.sort(key=lambda block: block.memory.nbytes)
         buffer = carve(block.memory, 0, (numel,), dtype)
