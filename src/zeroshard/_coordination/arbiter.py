@@ -83,7 +83,7 @@ class Arbiter:
 
     @property
     def waiting(self) -> bool:
-        return any(want.ask != Ask.END for want in self._wanting.values())
+        return bool(self._wanting)
 
     def decide(self, now: float) -> None:
         """Give every verdict that is due."""
@@ -192,6 +192,8 @@ class Arbiter:
     def _watch(self, now: float) -> None:
         """Probe the absent ranks, and speak up when waiting for them has gone on too long."""
         waiting = {rank: want for rank, want in self._wanting.items() if want.ask != Ask.END}
+        if not waiting:
+            return self._watch_for_ended(now)
         waits = {rank: now - max(self._ranks[rank].since, self._progress) for rank in waiting}
         waited, absent = max(waits.values()), self._absent()
         if waited >= _PROBE_SECS and now >= self._next_probe:
@@ -199,8 +201,7 @@ class Arbiter:
             self._send(absent, "service", {"probe": True})
         if waited < min(_STUCK_SECS, *(want.timeout / 2 for want in waiting.values())):
             return
-        since = {rank: self._ranks[rank].in_collective_since for rank in self._ahead(self._wanting)}
-        stuck = [rank for rank, start in since.items() if start is not None and now - start > _STUCK_SECS]
+        stuck = self._stuck(now)
         late = f"Waited {waited:.0f} s for {self._name(absent)}."
         if stuck and not any(want.ask == Ask.REDUCE and not want.promised for want in waiting.values()):
             headline = f"Deadlock: {self._name(stuck)} went on to a collective that the others cannot reach."
@@ -217,6 +218,19 @@ class Arbiter:
         elif not self._warned and waited > min(_WARN_SECS, *(want.timeout / 2 for want in waiting.values())):
             self._warned = True
             self._send(sorted(waiting)[:_WARNED_RANKS], "service", {"warn": reports.report(late, self._activities())})
+
+    def _watch_for_ended(self, now: float) -> None:
+        """A rank that has ended stays to serve, so a collective that it will never join does not fail by itself."""
+        if now >= self._next_probe:
+            self._next_probe = now + 0.5
+            self._send(self._absent(), "service", {"probe": True})
+        if stuck := self._stuck(now):
+            headline = f"Deadlock: {self._name(stuck)} went on to a collective that the others cannot reach."
+            self._fail(reports.report(headline, self._activities()))
+
+    def _stuck(self, now: float) -> list[int]:
+        since = {rank: self._ranks[rank].in_collective_since for rank in self._ahead(self._wanting)}
+        return [rank for rank, start in since.items() if start is not None and now - start > _STUCK_SECS]
 
     def _absent(self) -> list[int]:
         return [rank for rank in self._all if rank not in self._wanting]

@@ -97,7 +97,14 @@ class Coordinator:
                 hub = Hub(self.names, token, one_host=len(set(self.hosts)) == 1)
                 address = [(hub.hosts, hub.port)]
             dist.broadcast_object_list(address, group=group, group_src=0)
-            self._channel, service = connect(*address[0], token, self.rank)  # type: ignore[call-arg]
+            obstacles = [""] * self.size
+            try:
+                self._channel, service = connect(*address[0], token, self.rank)  # type: ignore[call-arg]
+            except RankError as error:  # the others must hear of it, or they would wait for this rank for ever
+                obstacles[0] = f"Rank {self.names[self.rank]}: {error}"
+            dist.all_gather_object(obstacles, obstacles[0], group)
+            if any(obstacles):
+                raise RankError(next(filter(None, obstacles)))
             self._poll = select.poll()
             self._poll.register(self._channel.socket, select.POLLIN)
             self._service = Service(service, self.clients, self._progress)
@@ -276,6 +283,8 @@ class Coordinator:
                 self._channel.send({"raised": _describe(error)})
             while "bye" not in self._receive(float("inf")):
                 pass
+            # It may still be freeing a model, and a thread that is inside PyTorch when Python ends aborts the process.
+            self._service.thread.join()
         except (RankError, OSError):
             if error is None and self.clients:
                 sys.stdout.flush()

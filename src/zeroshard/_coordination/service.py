@@ -38,7 +38,8 @@ class Service:
         self._changed = threading.Condition()
         self._served = 0
         self._noticed = False
-        threading.Thread(target=self._run, name="zeroshard-service", daemon=True).start()
+        self.thread = threading.Thread(target=self._run, name="zeroshard-service", daemon=True)
+        self.thread.start()
 
     def send(self, message: Message) -> None:
         """Takes no lock, so that a finalizer may call it. These messages are small enough to be written at once."""
