@@ -18,7 +18,16 @@ from zeroshard._checkpoint.holdings import Held, Holdings
 from zeroshard._checkpoint.manifest import Weight
 from zeroshard._checkpoint.reader import Progress, Reader, counting
 from zeroshard._checkpoint.team import Team
-from zeroshard._checkpoint.tensor_file import CODES, DTYPES, Advance, Outgoing, TensorFile, naming, write_file
+from zeroshard._checkpoint.tensor_file import (
+    CODES,
+    DTYPES,
+    Advance,
+    Outgoing,
+    TensorFile,
+    in_file_order,
+    naming,
+    write_file,
+)
 from zeroshard._checkpoint.trees import unpack
 from zeroshard._errors import CheckpointError, ConfigError
 
@@ -59,7 +68,8 @@ def export(
             holdings.absorb()
             weights = [(held.record(), partial(_whole, held)) for held in holdings.weights]
             files = job.divide(weights, holdings.others)
-            return job.write(files, team, counting(progress, _size(files)))
+            promised = holdings.engine is not None and not holdings.engine.config.overlap.detect_unused_parameters
+            return job.write(files, team, counting(progress, _size(files)), all_read=promised)
     background.wait()
     reader = Reader(as_folder(source, "source"))
     names = reader.names("model")
@@ -104,17 +114,24 @@ class _Job:
             return {_SINGLE: files[0]}
         return {f"model-{number:05}-of-{len(files):05}.safetensors": own for number, own in enumerate(files, 1)}
 
-    def write(self, files: dict[str, list[Outgoing]], team: Team, advance: Advance) -> list[Path]:
+    def write(
+        self, files: dict[str, list[Outgoing]], team: Team, advance: Advance, *, all_read: bool = False
+    ) -> list[Path]:
         """Rank 0 reads a tensor at a time, as any rank may alone, while the others wait and serve it."""
         names = [*files, _INDEX] if len(files) > 1 else [*files]
 
         def write_one(name: str) -> None:
-            write_file(self._partial(name), files[name], {"format": "pt", **_MARK}, advance)
+            if team.rank == 0:
+                write_file(self._partial(name), files[name], {"format": "pt", **_MARK}, advance)
+            elif all_read:  # the user has promised that no rank reads alone
+                for tensor in in_file_order(files[name]):
+                    with tensor.lend():
+                        pass
 
         team.first(lambda: self._begin(names))
         try:
             for name in files:
-                team.first(partial(write_one, name))
+                team.each(partial(write_one, name))
             team.first(lambda: self._publish(files, names))
         finally:
             if team.rank == 0:

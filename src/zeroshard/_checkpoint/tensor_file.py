@@ -71,11 +71,15 @@ class Outgoing:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+def in_file_order(tensors: Sequence[Outgoing]) -> list[Outgoing]:
+    return sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # which aligns them all
+
+
 def write_file(
     path: Path, tensors: Sequence[Outgoing], metadata: dict[str, str], advance: Advance = ignore
 ) -> tuple[int, str]:
     """Write a new file through to the disk. Returns its size and checksum."""
-    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # which aligns them all
+    tensors = in_file_order(tensors)
     header, checksum = _header(tensors, metadata), xxhash.xxh3_128()
     with naming(path, "write"), path.open("xb") as file:
         file.write(header)
