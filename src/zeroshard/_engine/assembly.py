@@ -108,6 +108,12 @@ def _equip(
         ),
         "reshard_after_forward=False does nothing below stage 3.": config.stage < 3
         and not config.reshard_after_forward,
+        "reshard_after_forward=False does nothing, since no unit is gathered in shared memory or on one rank.": (
+            config.stage == 3
+            and not config.reshard_after_forward
+            and reducer.transport.name != "network"
+            and not parameter_place.offloaded
+        ),
         'transport="shared_memory" does nothing, since the model is not on the CPU.': (
             config.transport == "shared_memory" and device.type != "cpu"
         ),

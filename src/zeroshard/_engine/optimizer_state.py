@@ -46,6 +46,7 @@ class OptimizerState:
 
     def groups(self) -> "dict[Member, dict[str, Any]]":
         """The optimizer's members, each with its group."""
+        self.pieces = getattr(self.optimizer, "state", self.pieces)  # loops reset the state by assigning a new dict
         groups = {}
         for group in getattr(self.optimizer, "param_groups", ()):
             for parameter in group["params"]:

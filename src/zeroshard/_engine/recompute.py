@@ -24,7 +24,7 @@ def recomputed(sites: list[Site], every: bool | int) -> set[nn.Module]:
     return {site.module for site in outermost[:: int(every)]} if every else set()
 
 
-def recomputing(module: nn.Module, run: Callable[..., Any]) -> Callable[..., Any]:
+def recomputing(module: nn.Module, run: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """`run`, which is the module's forward, keeping no activations."""
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
@@ -32,9 +32,16 @@ def recomputing(module: nn.Module, run: Callable[..., Any]) -> Callable[..., Any
         if not torch.is_grad_enabled():
             return run(*args, **kwargs)
         contexts = functools.partial(_recompute_contexts, module)
-        return checkpoint(_rewinding(run, args, kwargs), *args, use_reentrant=False, context_fn=contexts)
+        # Only the devices of its positional arguments have their random state replayed, so one is always passed.
+        again, marker = _rewinding(run, args, kwargs), torch.empty(0, device=device)
+        return checkpoint(_without_marker, again, marker, *args, use_reentrant=False, context_fn=contexts)
 
     return run_twice
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def _without_marker(run: Callable[..., Any], marker: Tensor, *args: Any) -> Any:
+    return run(*args)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

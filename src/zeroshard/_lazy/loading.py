@@ -88,13 +88,17 @@ class Loader:
                 misshapen.append(f"{name} is {found} and should be {list(tensor.shape)}")
             else:
                 self._found[name] = lazy
-        unknown = sorted(map(str, source.keys() - {name for each in names.values() for name in each}))
+        unknown = sorted(
+            map(str, source.keys() - {name for each in self._tensors.values() for name in names[id(each)]})
+        )
         if missing or misshapen:
             faults = {"Missing": missing, "Of the wrong shape": misshapen, "Not in the model": unknown}
             lines = [f"{fault}: {_listed(which)}." for fault, which in faults.items() if which]
             raise CheckpointError("\n".join(["The weights do not fit the model.", *lines]))
         if unknown:
-            log_once_per_job(f"The weights hold tensors that the model has no place for: {_listed(unknown)}.")
+            log_once_per_job(
+                f"The weights hold tensors that are not loaded, being no parameter or buffer: {_listed(unknown)}."
+            )
 
     def _valueless(self) -> list[str]:
         attributes = [

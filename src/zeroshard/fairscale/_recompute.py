@@ -24,14 +24,16 @@ def _checkpointed(module: nn.Module, forward: Callable[..., Any], offload: bool,
         return forward(*args, **kwargs)
     again = False
 
-    def run(*args: Any) -> Any:
+    def run(marker: torch.Tensor, *args: Any) -> Any:
         nonlocal again
         with _statistics_kept(module) if again else nullcontext():
             again = True
             return forward(*args, **kwargs)
 
+    # Only the devices of its positional arguments have their random state replayed, so one is always passed.
+    marker = torch.empty(0, device=next((parameter.device for parameter in module.parameters()), None))
     with save_on_cpu() if offload else nullcontext():
-        return checkpoint(run, *args, use_reentrant=False)
+        return checkpoint(run, marker, *args, use_reentrant=False)
 
 
 @contextmanager
