@@ -1,5 +1,6 @@
 """One unit's gradient on one rank: what backward has produced here, and this rank's range of the sum."""
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -13,6 +14,8 @@ from zeroshard._transport import Deliver, sum_into
 
 if TYPE_CHECKING:
     from zeroshard._engine.unit import Member, Unit
+
+_UNSHARED = [object()]  # to see what count of references a list's item has when nothing else refers to it
 
 
 class Sum:
@@ -66,8 +69,7 @@ class Gradient:
         self.discarded = 0  # how many of the reductions since then had come when the user last cleared a gradient
         self._reductions = 0
         self.stand_ins: list[StandIn | None] = [None] * len(unit.members)
-        self._patterns = [(source := Source(member, "gradient"), source.outline()) for member in unit.members]
-        self._spares: dict[int, StandIn] = {}
+        self._last: list[StandIn | None] = [None] * len(unit.members)
         self._filled: set[int] = set()  # members with values in `local`
         self._assigned: dict[int, Tensor] = {}  # what the user put in `.grad`; it counts as this rank's gradient
         self._carried: Sum | None = None  # what belongs in `total` while `local` is using its memory
@@ -193,18 +195,23 @@ class Gradient:
         for index, member in enumerate(self.unit.members):
             if index in self.present:
                 self._show(member)
-                # For the next pass. Made during it, stand-ins would lie between its gradients and split the heap.
-                if index not in self._spares:
-                    self._spares[index] = StandIn.make(*self._patterns[index])
             elif self.stand_ins[index] is not None:
                 member.parameter.grad = self.stand_ins[index] = None
         return total
 
     def _show(self, member: "Member") -> None:
         if self.stand_ins[member.index] is None:
-            spare = self._spares.pop(member.index, None)
-            stand_in = StandIn.make(*self._patterns[member.index]) if spare is None else spare
-            member.parameter.grad = self.stand_ins[member.index] = stand_in
+            member.parameter.grad = self.stand_ins[member.index] = self._fresh(member)
+
+    def _fresh(self, member: "Member") -> StandIn:
+        """The last stand-in again, unless the user still holds it: that one must not come to mean a new gradient.
+
+        Making one for each tensor in each pass is slow, and leaves lasting objects between the gradients on the heap.
+        """
+        last, index = self._last, member.index
+        if last[index] is None or sys.getrefcount(last[index]) != sys.getrefcount(_UNSHARED[0]):
+            last[index] = StandIn.make(source := Source(member, "gradient"), source.outline())
+        return last[index]  # type: ignore[return-value]
 
     def _open(self) -> Tensor:
         unit, exchange = self.unit, self.unit.engine.exchange
