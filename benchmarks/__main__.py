@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import checkpoints, switches
+from benchmarks import checkpoints, scale, switches
 from benchmarks.compare import COMPARISONS, compare
 from benchmarks.contenders import CONTENDERS
 from benchmarks.job import JobError
@@ -33,6 +33,7 @@ STUDIES = {
         checkpoints.checkpoint_speed,
         checkpoints.checkpoint_memory,
         checkpoints.checkpoint_scale,
+        scale.scale,
     )
 }
 BENCHMARKS = [*COMPARISONS, *STUDIES]
