@@ -10,7 +10,7 @@ from torch import nn
 
 from zeroshard._config import Config, offloads_optimizer, offloads_parameters
 from zeroshard._coordination import Coordinator
-from zeroshard._engine import backward, checks, running, stepping
+from zeroshard._engine import backward, checks, late_optimizers, running, stepping
 from zeroshard._engine.casts import add_casts
 from zeroshard._engine.engine import Engine, Lease
 from zeroshard._engine.modes import plain
@@ -69,7 +69,7 @@ def assemble(
         _patch(engine, model, plan)
         coordinator.clients[engine.number] = engine.exchange
         coordinator.timeout = config.overlap.sync_timeout_secs
-    stepping.watch_other_optimizers()
+    late_optimizers.watch_other_optimizers()
     trim_heap()
     return engine
 

@@ -1,7 +1,5 @@
 """`optimizer.step()`: the user's own optimizer, unchanged, with this rank's pieces in its groups for the moment."""
 
-import functools
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import MethodType
@@ -10,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from zeroshard._coordination import reports
 from zeroshard._engine.engine import Engine
 from zeroshard._engine.modes import plain
 from zeroshard._engine.optimizer_state import OptimizerState
-from zeroshard._engine.registry import ENGINES, MEMBERS
+from zeroshard._engine.registry import MEMBERS
 from zeroshard._engine.settling import from_mask, to_mask
 from zeroshard._engine.unit import Member, Unit
 from zeroshard._errors import RankError, UnsupportedError
-from zeroshard._plan import Scope, scope_of
+from zeroshard._plan import Scope
 from zeroshard._storage import reuse_heap, spare_heap, trim_heap
 from zeroshard._torch_private import label, own_parameters, step_hooks_muted, with_step_hooks
 
@@ -251,7 +248,6 @@ def _require_same_gradients(members: list[Member], masks: set[str]) -> None:
 
 
 _depth = 0  # of steps that are ours
-_set_aside: dict[int, list[list[Tensor]]] = {}
 
 
 @contextmanager
@@ -264,34 +260,6 @@ def _our_own_step() -> Iterator[None]:
         _depth -= 1
 
 
-@functools.cache
-def watch_other_optimizers() -> None:
-    """An optimizer that was not given to `shard` is adopted at its first step, or refused."""
-    register_optimizer_step_pre_hook(_adopt_late)
-    register_optimizer_step_post_hook(_restore_groups)
-
-
-def _adopt_late(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if _depth or not MEMBERS or isinstance(getattr(optimizer.state_dict, "__self__", None), OptimizerState):
-        return None
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    member = next((MEMBERS[id(parameter)] for parameter in parameters if id(parameter) in MEMBERS), None)
-    if member is None:
-        for engine in set(ENGINES.values()):
-            if (model := engine.model()) is not None and {*map(id, parameters)} & {*map(id, model.parameters())}:
-                refuse_strays(engine)
-        return None
-    gc.collect()  # it may be taking the place of another, whose state should go first
-    adopt(member.unit.engine, optimizer, scope_of(type(optimizer), member.unit.engine.declared_scope))
-    with step_hooks_muted(optimizer):
-        loss = optimizer.step(*args[1:], **kwargs)
-    # The call that we are in goes on, so it is left nothing to do but return the loss.
-    _set_aside[id(optimizer)] = [group["params"] for group in optimizer.param_groups]
-    for group in optimizer.param_groups:
-        group["params"] = []
-    return args[:1], {"closure": lambda: loss}
-
-
-def _restore_groups(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for group, parameters in zip(optimizer.param_groups, _set_aside.pop(id(optimizer), ()), strict=False):
-        group["params"] = parameters
+def inside_our_step() -> bool:
+    """Whether an optimizer that steps now was called by a `Stepper`, or by the optimizer that one is running."""
+    return _depth > 0
