@@ -12,10 +12,7 @@ from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-
-def plain(value: object) -> str:
-    """The value with its control characters escaped."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
+from zeroshard._config.messages import plain
 
 
 def say(line: str = "") -> None:

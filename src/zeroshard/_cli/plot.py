@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from zeroshard import ConfigError
-from zeroshard._cli.output import plain
+from zeroshard._config.messages import plain
 
 _PARTS = {
     "param_bytes": "Weights",
