@@ -17,7 +17,7 @@ from zeroshard._config import Config, offloads_optimizer, offloads_parameters, r
 from zeroshard._config.messages import show
 from zeroshard._engine import IN_FLIGHT_BYTES
 from zeroshard._errors import ConfigError
-from zeroshard._plan import Layout, Scope, Selection, make_plan, scope_of
+from zeroshard._plan import Layout, Scope, Selection, make_plan, scope_of, shard_group_size
 
 _MOST_RANKS = 1 << 20
 
@@ -72,9 +72,7 @@ def estimate(
         raise ConfigError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     if type(world_size) is not int or not 1 <= world_size <= _MOST_RANKS:
         raise ConfigError(f"world_size: should be a whole number from 1 to {_MOST_RANKS}; got {show(world_size)}.")
-    ranks = config.shard_size or world_size
-    if world_size % ranks:
-        raise ConfigError(f"shard_size={ranks} does not divide the number of ranks, {world_size}.")
+    ranks = shard_group_size(config, world_size)
     probe = None if optimizer is None else _Probe(optimizer, optimizer_scope)
     scopes = {id(p): probe.scope for p in model.parameters() if p.requires_grad} if probe else {}
     plan = make_plan(model, ranks, config, scopes=scopes, units=units, keep_fp32=keep_fp32)

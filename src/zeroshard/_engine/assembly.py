@@ -20,7 +20,7 @@ from zeroshard._engine.registry import ENGINES, MEMBERS
 from zeroshard._engine.standin import StandIn
 from zeroshard._engine.unit import Unit
 from zeroshard._errors import ConfigError
-from zeroshard._plan import DTYPES, Plan, Scope, Selection, make_plan
+from zeroshard._plan import DTYPES, Plan, Scope, Selection, make_plan, shard_group_size
 from zeroshard._storage import allocate, choose_place, trim_heap
 from zeroshard._transport import Peers, Reducer, open_transport, over_network
 
@@ -44,9 +44,7 @@ def assemble(
 ) -> Engine:
     """Shard the model, starting from rank 0's weights. Parameters named in `loaded_later` start as zeros. A meeting."""
     scopes, by_parameter = checks.check_optimizers(model, optimizers, optimizer_scope)
-    ranks = config.shard_size or coordinator.size
-    if coordinator.size % ranks:
-        raise ConfigError(f"shard_size={ranks} does not divide the number of ranks, {coordinator.size}.")
+    ranks = shard_group_size(config, coordinator.size)
     plan = make_plan(model, ranks, config, scopes=by_parameter, units=units, keep_fp32=keep_fp32)
     if not plan.layouts:
         raise ConfigError("The model has no parameters to shard.")

@@ -11,7 +11,7 @@ scope   What an optimizer must see at once: single elements, or whole tensors.
 
 from zeroshard._plan.kinds import DTYPES, Kind, Scope, scope_of
 from zeroshard._plan.layout import Entry, Layout, equal_cuts
-from zeroshard._plan.planner import Plan, make_plan
+from zeroshard._plan.planner import Plan, make_plan, shard_group_size
 from zeroshard._plan.sites import Selection, Site, Slot
 
 __all__ = [
@@ -27,4 +27,5 @@ __all__ = [
     "equal_cuts",
     "make_plan",
     "scope_of",
+    "shard_group_size",
 ]

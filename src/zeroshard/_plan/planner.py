@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from zeroshard._config import Config
+from zeroshard._errors import ConfigError
 from zeroshard._plan.kinds import Kind, Scope
 from zeroshard._plan.layout import Dealer, Entry, Layout, cut_equally
 from zeroshard._plan.sites import Selection, Site, find_sites, select
@@ -32,6 +33,14 @@ class _Draft:
     entries: list[Entry] = field(default_factory=list)
     size: int = 0
     merged: bool = False
+
+
+def shard_group_size(config: Config, world_size: int) -> int:
+    """The number of ranks that share one copy of the model."""
+    ranks = config.shard_size or world_size
+    if world_size % ranks:
+        raise ConfigError(f"shard_size={ranks} does not divide the number of ranks, {world_size}.")
+    return ranks
 
 
 def make_plan(
