@@ -17,7 +17,7 @@ from zeroshard._config import Config, offloads_optimizer, offloads_parameters, r
 from zeroshard._config.messages import show
 from zeroshard._engine import IN_FLIGHT_BYTES
 from zeroshard._errors import ConfigError
-from zeroshard._plan import Layout, Scope, Selection, make_plan, scope_of, shard_group_size
+from zeroshard._plan import Layout, Scope, Selection, make_plan, scope_of, shape_of_piece, shard_group_size
 
 _MOST_RANKS = 1 << 20
 
@@ -149,8 +149,7 @@ def _unit_bytes(layout: Layout, rank: int, config: Config, probe: _Probe | None)
         for entry in layout.entries:
             start, stop = layout.owned(entry, rank)
             if stop > start:
-                piece = entry.shape if stop - start == entry.numel else (1,) * (len(entry.shape) - 1) + (stop - start,)
-                state += probe.state_bytes(piece, kind.exact)
+                state += probe.state_bytes(shape_of_piece(entry.shape, stop - start), kind.exact)
     held["offloaded" if offload else "optimizer"] += state
     return held
 

@@ -13,6 +13,7 @@ from zeroshard._checkpoint.manifest import DATA_FILE, Role, Weight, data_name, r
 from zeroshard._checkpoint.tensor_file import DTYPES, Advance, Stored, TensorFile, checksum_of, ignore, naming
 from zeroshard._checkpoint.trees import unpack
 from zeroshard._errors import CheckpointError
+from zeroshard._plan import shape_of_piece
 
 Progress = Callable[[int, int], None]  # told the bytes done so far, and in all
 
@@ -101,8 +102,7 @@ class Reader:
         """The state of a range. A tensor with its piece's shape was cut like the weight, and is given as a `Run`."""
         overlaps = _overlaps(weight, start, stop)
         states = [self._states_of(rank)[optimizer].get(weight.name, {}) for rank, *_ in overlaps]
-        size = overlaps[0][1]
-        piece_shape = tuple(weight.shape) if size == weight.numel else (1,) * (len(weight.shape) - 1) + (size,)
+        piece_shape = shape_of_piece(weight.shape, overlaps[0][1])
 
         def join(values: list[Any]) -> Any:
             first = values[0]

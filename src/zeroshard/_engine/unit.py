@@ -11,7 +11,7 @@ from zeroshard._engine.edits import keep_edits
 from zeroshard._engine.gradient import Gradient
 from zeroshard._engine.standin import StandIn
 from zeroshard._errors import UnsupportedError
-from zeroshard._plan import Entry, Layout
+from zeroshard._plan import Entry, Layout, shape_of_piece
 from zeroshard._storage import Place, carve
 from zeroshard._torch_private import swap_contents
 
@@ -39,9 +39,8 @@ class Member:
 
     @property
     def piece_shape(self) -> tuple[int, ...]:
-        """The shape in which the optimizer sees this rank's part. It keeps `ndim`, by which some choose a rule."""
-        owned = self.stop - self.start
-        return self.shape if owned == self.numel else (1,) * (len(self.shape) - 1) + (owned,)
+        """The shape in which the optimizer sees this rank's part."""
+        return shape_of_piece(self.shape, self.stop - self.start)
 
     def in_shard(self, shard: Tensor) -> Tensor:
         """This rank's part, flat, as a view of a tensor that is laid out like the unit's shard."""

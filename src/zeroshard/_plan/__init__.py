@@ -10,7 +10,7 @@ scope   What an optimizer must see at once: single elements, or whole tensors.
 """
 
 from zeroshard._plan.kinds import DTYPES, Kind, Scope, scope_of
-from zeroshard._plan.layout import Entry, Layout, equal_cuts
+from zeroshard._plan.layout import Entry, Layout, equal_cuts, shape_of_piece
 from zeroshard._plan.planner import Plan, make_plan, shard_group_size
 from zeroshard._plan.sites import Selection, Site, Slot
 
@@ -27,5 +27,6 @@ __all__ = [
     "equal_cuts",
     "make_plan",
     "scope_of",
+    "shape_of_piece",
     "shard_group_size",
 ]

@@ -48,6 +48,11 @@ class Layout:
         return start, stop
 
 
+def shape_of_piece(shape: Sequence[int], owned: int) -> tuple[int, ...]:
+    """The shape in which an optimizer sees `owned` elements of a parameter. It keeps `ndim`, which some go by."""
+    return tuple(shape) if owned == math.prod(shape) else (1,) * (len(shape) - 1) + (owned,)
+
+
 def equal_cuts(numel: int, ranks: int) -> tuple[int, ...]:
     """Equal, aligned ranges that together cover at least `numel` elements."""
     step = _aligned(max(-(-numel // ranks), 1))
