@@ -75,3 +75,20 @@ def _count_a_collective():
 
 def test_collectives_are_counted(ranks):
     assert ranks(2).run(_count_a_collective) == [{1}, {1}]
+
+
+def test_a_child_that_is_held_twice_has_both_names():
+    assert list(private.own_children(nn.Sequential(*[nn.Tanh()] * 2))) == ["0", "1"]
+
+
+def test_norms_that_can_keep_running_statistics_are_known():
+    layers = [nn.BatchNorm1d(2), nn.SyncBatchNorm(2), nn.InstanceNorm2d(2), nn.LayerNorm(2)]
+    assert list(map(private.is_batch_or_instance_norm, layers)) == [True, True, True, False]
+
+
+def test_a_scaler_that_has_seen_no_loss_can_be_given_its_scale():
+    scaler, parameter = torch.amp.GradScaler("cpu", init_scale=4.0), nn.Parameter(torch.ones(1))
+    parameter.grad = torch.full((1,), 8.0)
+    private.ensure_scale(scaler)
+    scaler.unscale_(torch.optim.SGD([parameter]))
+    assert parameter.grad.tolist() == [2]

@@ -10,6 +10,7 @@ from zeroshard._config import Config, GradScalerConfig
 from zeroshard._config.messages import show
 from zeroshard._engine.registry import ENGINES
 from zeroshard._errors import ConfigError
+from zeroshard._torch_private import ensure_scale
 
 
 class ShardedGradScaler(torch.amp.GradScaler):
@@ -44,14 +45,9 @@ class ShardedGradScaler(torch.amp.GradScaler):
         return getattr(self, name)
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        self._start()
+        ensure_scale(self)  # a rank that has had no batch has scaled no loss
         super().unscale_(optimizer)
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
-        self._start()
+        ensure_scale(self)
         return super().step(optimizer, *args, **kwargs)
-
-    def _start(self) -> None:
-        """The base class makes its scale when it sees a loss, and a rank that has had no batch has seen none."""
-        if self.is_enabled() and self._scale is None:
-            self.scale(torch.zeros((), device=self._device))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.utils._foreach_utils
 import torch.utils._pytree
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -18,6 +19,9 @@ tree_map_only: Any = torch.utils._pytree.tree_map_only
 
 # Assigned to `__torch_function__`, it keeps a tensor subclass from spreading to the results of its operations.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+# The norms of many tensors in one call. The public `get_total_norm` gives only the norm of them all.
+foreach_norm: Any = torch._foreach_norm
 
 
 def label(phase: str, subject: str) -> AbstractContextManager[Any]:
@@ -169,6 +173,17 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """The dict behind a module's children. `named_children` leaves out the second name of one that is held twice."""
+    children: dict[str, Any] = vars(module)["_modules"]
+    return children
+
+
+def is_batch_or_instance_norm(module: nn.Module) -> bool:
+    """The layers that can keep running statistics, lazy and synchronised ones too, share no public base class."""
+    return isinstance(module, _NormBase)
+
+
 def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     """The attributes in which a module files its forward hooks, so that a copy of it can leave ours out."""
     names = ("_forward_hooks", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
@@ -196,3 +211,9 @@ def step_hooks_muted(optimizer: torch.optim.Optimizer) -> Iterator[None]:
         yield
     finally:
         optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
+
+
+def ensure_scale(scaler: torch.amp.GradScaler) -> None:
+    """Make a scaler's scale, as its first loss would. Nothing public tells whether it has one, or on which device."""
+    if scaler.is_enabled() and scaler._scale is None:
+        scaler.scale(torch.zeros((), device=scaler._device))

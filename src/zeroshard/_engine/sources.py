@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from zeroshard._storage import Place
+from zeroshard._torch_private import foreach_norm
 
 if TYPE_CHECKING:
     from zeroshard._engine.engine import Engine
@@ -65,4 +66,4 @@ def _part_norms(parts: list[Tensor], order: float) -> Tensor:
     if order == 2 and parts[0].is_cpu and parts[0].dtype == torch.float32:
         # BLAS does this at the speed of memory, several times faster than PyTorch's own reduction.
         return torch.stack([torch.dot(part, part) for part in parts]).sqrt_()
-    return torch.stack(torch._foreach_norm(parts, order, torch.promote_types(parts[0].dtype, torch.float32)))
+    return torch.stack(foreach_norm(parts, order, torch.promote_types(parts[0].dtype, torch.float32)))

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from zeroshard._config import Config
 from zeroshard._errors import ConfigError
 from zeroshard._plan.kinds import Kind, Scope
 from zeroshard._plan.layout import Dealer, Entry, Layout, cut_equally
 from zeroshard._plan.sites import Selection, Site, find_sites, select
+from zeroshard._torch_private import is_batch_or_instance_norm
 
 # Below this many elements a transfer costs more in latency than in bytes, so small sites travel together.
 _SMALL_UNIT = 1 << 20
@@ -87,7 +87,7 @@ def _kept_in_fp32(model: nn.Module, keep_fp32: Selection | None) -> set[nn.Modul
         for name in getattr(module, attribute, None) or ()
     }
     for path, module in model.named_modules():
-        if isinstance(module, _NormBase) or any(f".{path}".endswith(f".{name}") for name in named):
+        if is_batch_or_instance_norm(module) or any(f".{path}".endswith(f".{name}") for name in named):
             kept.add(module)
     return kept
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from zeroshard._errors import ConfigError
+from zeroshard._torch_private import own_children
 
 Selection = Iterable[nn.Module | type[nn.Module]]
 
@@ -84,7 +85,7 @@ def find_sites(model: nn.Module, units: Selection | None = None) -> list[Site]:
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """As `named_children`, but a module held under two names comes twice, as it does in `state_dict()`."""
-    return ((name, child) for name, child in vars(module)["_modules"].items() if child is not None)
+    return ((name, child) for name, child in own_children(module).items() if child is not None)
 
 
 def _runs(module: nn.Module) -> bool:
