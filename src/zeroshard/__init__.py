@@ -1,6 +1,6 @@
 """Train PyTorch models that are too big for one device: add one line, and keep your loop and your results."""
 
-from zeroshard._api import lockstep, shard
+from zeroshard._api import defragment, lockstep, shard
 from zeroshard._checkpoint import export, latest, load, save
 from zeroshard._config import Config, GradScalerConfig, MemoryOptimizationConfig, OverlapConfig, ZeroStage
 from zeroshard._engine import gathered, skip_backward
@@ -15,7 +15,7 @@ from zeroshard._errors import (
 from zeroshard._estimate import Estimate, estimate
 from zeroshard._lazy import lazy_init
 from zeroshard._scaler import ShardedGradScaler
-from zeroshard._stats import ZeroStats, defragment, stats
+from zeroshard._stats import ZeroStats, stats
 
 __all__ = [
     "CheckpointError",

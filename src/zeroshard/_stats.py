@@ -1,4 +1,4 @@
-"""What one rank holds, counted from its tensors, and giving back what is idle."""
+"""What one rank holds, counted from its tensors."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from zeroshard._config import ZeroStage
 from zeroshard._config.messages import plain
 from zeroshard._engine import Engine, Unit, engine_of
-from zeroshard._storage import trim_heap
 
 _NAMES_SHOWN = 8
 
@@ -105,22 +104,6 @@ def stats(model: nn.Module) -> ZeroStats:
         wait_secs=engine.waited,
         unused_parameters=engine.unused,
     )
-
-
-def defragment(model: nn.Module) -> int:
-    """Give this rank's idle memory back to the system or the device, and return the bytes freed.
-
-    They are those of the transfer buffers, which the next step takes again, and of the accelerator's cache. The free
-    pages of the C heap go back too, but are not counted.
-    """
-    engine = engine_of(model)
-    freed = engine.release_idle()
-    if engine.device.type != "cpu":
-        reserved = torch.accelerator.memory_reserved(engine.device)
-        torch.accelerator.empty_cache()
-        freed += reserved - torch.accelerator.memory_reserved(engine.device)
-    trim_heap()
-    return freed
 
 
 def _held(unit: Unit) -> Iterator[_Held]:
