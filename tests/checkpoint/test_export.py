@@ -56,6 +56,20 @@ def test_a_large_export_is_cast_split_and_indexed(ranks, tmp_path):
     assert all(len(own) == 1 or sum(tensor.nbytes for tensor in own.values()) <= 300 for own in files.values())
 
 
+def exported_under_the_promise(path, transport):
+    model = Net()
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    zeroshard.shard(model, stage=3, transport=transport, overlap={"detect_unused_parameters": False})
+    zeroshard.export(model, path, max_file_size=1000)
+    return weights
+
+
+@pytest.mark.parametrize("transport", ["shared_memory", "network"])
+def test_export_keeps_the_promise_that_no_rank_reads_alone(ranks, tmp_path, transport):
+    expected = ranks(2).run(exported_under_the_promise, tmp_path, transport)[0]
+    assert same(read(tmp_path), expected)
+
+
 def adapter(path):
     model = Net(width=64).requires_grad_(False)
     model.head.requires_grad_()

@@ -191,6 +191,20 @@ def test_a_rank_that_stays_in_a_collective_that_others_cannot_reach_is_a_deadloc
     assert table.failure.startswith("Deadlock: rank 11")
 
 
+def test_a_collective_that_an_ended_rank_will_never_join_is_a_deadlock():
+    table = Table(2)
+    table.want(0, Ask.END, [])
+    assert table.told("probe") == [([1], True)]
+    table.seen(1, collectives=0, in_collective=False)
+    table.wait(3600)
+    table.seen(1, collectives=1)
+    table.wait(4)
+    assert table.failure is None
+    table.wait(2)
+    assert table.failure.startswith("Deadlock: rank 11")
+    assert "train.py:7" in table.failure
+
+
 def test_a_lost_rank_is_reported_once_to_both_threads_of_every_rank():
     table = Table(2)
     table.want(0, Ask.MEET, doing="in step()")

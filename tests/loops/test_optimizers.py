@@ -1,6 +1,7 @@
 """Any optimizer, made at any time, with state that moves to and from an unsharded one."""
 
 import copy
+from collections import defaultdict
 
 import pytest
 import torch
@@ -186,3 +187,16 @@ def resumed_before_shard(job):
 @at_each_stage
 def test_state_from_before_shard_is_kept(ranks, setup):
     compare(ranks, resumed_before_shard, setup)
+
+
+def resets_state(job):
+    model, optimizer = job.prepare(Net(depth=2))
+    train(job, model, optimizer, steps=2)
+    optimizer.state = defaultdict(dict)
+    train(job, model, optimizer, steps=2)
+    return model, optimizer
+
+
+@at_each_stage
+def test_assigning_an_empty_state_resets_the_optimizer(ranks, setup):
+    compare(ranks, resets_state, setup)

@@ -13,6 +13,7 @@ from tests.memory.mixed import loss_of, step, wide
 from tests.models import Net
 from tests.ranks import RankPool
 from tests.reference import run
+from zeroshard._engine import engine_of
 
 
 def trains(job):
@@ -62,6 +63,19 @@ def test_each_switch_takes_its_part_out_of_resident_memory(ranks, tmp_path):
             assert stats.offloaded_bytes == pytest.approx(shards * shard, rel=0.01)
             assert stats.cpu_offload_enabled
             assert stats.memory_savings == pytest.approx(1 - (4 - shards) / 8, abs=0.01)
+
+
+def looks_at_the_state_first(job):
+    model, optimizer = job.prepare(wide())
+    assert not any(optimizer.state[parameter] for parameter in model.parameters())  # which leaves empty entries
+    step(model, optimizer)
+    file = engine_of(model).optimizer_place._arena
+    return {file.offset_of(state["exp_avg"]) is not None for state in optimizer.state.values() if state}
+
+
+def test_state_is_offloaded_even_if_it_was_read_before_the_first_step(ranks, tmp_path):
+    setup = {"ranks": 2, "optimizer": "adamw"}
+    assert run(ranks, looks_at_the_state_first, setup, memory={"offload_dir": tmp_path}) == [{True}] * 2
 
 
 def offloads_to_the_host(job):

@@ -20,8 +20,8 @@ class Noisy(Block):
         return super().forward(nn.functional.dropout(self.batch_norm(x), 0.3))
 
 
-def trains(job, steps=3):
-    model = Net(depth=0)
+def trains(job, steps=3, net=Net):
+    model = net(depth=0)
     model.blocks.extend(Noisy() for _ in range(5))
     model, optimizer = job.prepare(model)
     return train(job, model, optimizer, steps), model
@@ -30,6 +30,19 @@ def trains(job, steps=3):
 @at_each_stage
 def test_recomputing_changes_nothing_even_with_dropout_and_batch_norm(ranks, setup):
     compare(ranks, trains, setup, activation_checkpointing=True, tolerance=1e-4)
+
+
+class ByKeyword(Net):
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x=x)
+        return self.head(x)
+
+
+@at_each_stage
+def test_a_block_that_is_called_with_keywords_only_is_recomputed_alike(ranks, setup):
+    compare(ranks, trains, setup, 3, ByKeyword, activation_checkpointing=True, tolerance=1e-4)
 
 
 def counts_calls(job):

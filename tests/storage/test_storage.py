@@ -77,6 +77,16 @@ def test_a_pool_reuses_what_fits_and_releases_only_what_is_idle():
     assert (pool.allocations, pool.release_idle(), pool.nbytes) == (2, 10, 4000)
 
 
+def test_a_larger_block_takes_the_place_of_a_slightly_smaller_one_that_is_idle():
+    pool = new_pool()
+    pool.take(100, torch.uint8)
+    pool.take(800, torch.uint8)
+    held = pool.take(1000, torch.uint8)
+    assert pool.nbytes == 100 + 1000
+    pool.take(1200, torch.uint8)
+    assert pool.nbytes == 100 + held.nbytes + 1200
+
+
 def test_a_pool_asks_for_relief_before_it_grows():
     pool = new_pool()
     in_flight = [pool.take(8, torch.uint8)]

@@ -42,6 +42,28 @@ def test_a_step_sends_the_parameters_twice_and_at_stage_3_at_most_three_times(ra
         assert least <= times <= most
 
 
+def asks_to_keep_units_gathered(job):
+    with warnings_logged() as warnings:
+        job.prepare(Net(), reshard_after_forward=False)
+    return warnings
+
+
+@pytest.mark.parametrize(
+    ("settings", "lines"),
+    [
+        ({"stage": 2}, 1),
+        ({"stage": 3, "transport": "shared_memory"}, 1),
+        ({"stage": 3, "shard_size": 1}, 1),
+        ({"stage": 3, "transport": "network"}, 0),
+    ],
+    ids=str,
+)
+def test_keeping_units_gathered_says_once_that_it_does_nothing_where_none_is(ranks, settings, lines):
+    first, second = run(ranks, asks_to_keep_units_gathered, {"ranks": 2, **settings})
+    assert len(first) == lines and not second
+    assert all("reshard_after_forward=False does nothing" in line for line in first)
+
+
 def without_shared_memory(job, obstacle):
     target = mock.patch("os.memfd_create") if obstacle == "create" else mock.patch.object(Neighbour, "open")
     with warnings_logged() as warnings, target if job.rank == 1 else contextlib.nullcontext() as broken:
