@@ -57,3 +57,18 @@ def _rebind(job):
 @pytest.mark.parametrize("stage", [1, 3])
 def test_an_optimizer_may_assign_to_data(ranks, stage):
     compare(ranks, _rebind, {"ranks": 3, "stage": stage})
+
+
+def _read_half_cleared_state(job):
+    model, optimizer = job.prepare(Net())
+    train(job, model, optimizer, steps=1)
+    if job.rank == 0:
+        optimizer.state.clear()
+        with pytest.raises(zeroshard.UnsupportedError) as caught:
+            optimizer.state_dict()
+    torch.distributed.barrier()
+    return str(caught.value) if job.rank == 0 else None
+
+
+def test_state_that_only_some_ranks_hold_is_not_given_out_as_whole(ranks):
+    assert "Only some ranks" in run(ranks, _read_half_cleared_state, {"ranks": 2, "stage": 2})[0]

@@ -203,6 +203,14 @@ def _cut(member: "Member", state: State) -> State:
 
 
 def _join(member: "Member", parts: list[State]) -> State:
+    layout = member.unit.layout
+    owners = sum(start < stop for start, stop in (layout.owned(member.entry, r) for r in range(len(layout.cuts) - 1)))
+    if len(parts) < owners:
+        raise UnsupportedError(
+            f"Only some ranks hold optimizer state for {member.name}, so it cannot be read whole. After clearing "
+            "optimizer.state, take a step before state_dict(), or clear it with load_state_dict()."
+        )
+
     def join(values: list[Any]) -> Any:
         if isinstance(values[0], list | tuple):
             return type(values[0])(join(list(column)) for column in zip(*values, strict=True))
