@@ -1,7 +1,7 @@
 """Every use of a private PyTorch interface, each with its reason. `tests/test_torch_private.py` pins what they do."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -141,11 +141,14 @@ def saved_tensors_are_hooked() -> bool:
 def collective_counts() -> dict[str, int]:
     """For each process group of this rank, how many collectives it has issued. Safe from any thread."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-    return {
-        f"{group.group_name}/{device.type}": group._get_backend(device)._get_sequence_number_for_group()
-        for group in groups
-        for device in group._device_types
-    }
+    counts = {}
+    for group in groups:
+        for device in group._device_types:
+            with suppress(RuntimeError):  # some backends, such as MPI, keep no count
+                counts[f"{group.group_name}/{device.type}"] = group._get_backend(
+                    device
+                )._get_sequence_number_for_group()
+    return counts
 
 
 def is_destroyed(group: dist.ProcessGroup) -> bool:
