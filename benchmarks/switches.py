@@ -27,24 +27,24 @@ def side_by_side(workload: Workload, first: Contender, second: Contender, steps:
     return median(a for a, _ in pairs), median(b / a for a, b in pairs)
 
 
-def on_disk(scratch: Path) -> Contender:
-    return ours(3, memory={"cpu_offloading": True, "offload_dir": scratch})
+def on_disk(scratch: Path, **settings: object) -> Contender:
+    return ours(3, memory={"cpu_offloading": True, "offload_dir": scratch}, **settings)
 
 
 def disk_capacity(scratch: Path) -> Iterator[Figure]:
-    """Stage 3 with everything offloaded to files: a lazily built GPT of width 1024 and 30 blocks, 2 ranks, 2 steps.
-    Resident memory is both ranks' private pages and mapped files, plus shared memory counted once."""
+    """Stage 3 with everything offloaded to files: a lazily built GPT of width 1024 and 30 blocks, 2 ranks, 2 steps,
+    without and with `activation_checkpointing`. Resident memory is both ranks' private pages and mapped files, with
+    libraries counted for each rank, plus shared memory counted once. Its peak covers building too."""
     workload = Workload(Synthetic(1024, 30, 8192))
-    with Job(workload, on_disk(scratch), sample_secs=0.005) as job:
-        built = job.call(Trainer.build, True)
-        trained = job.call(Trainer.train, [workload.length] * 2)
-    state = ADAM_STATE_BYTES * built.values[0].parameters
+    for recompute, label in ((False, "Keeping activations"), (True, "Recomputing them")):
+        with Job(workload, on_disk(scratch, activation_checkpointing=recompute), sample_secs=0.005) as job:
+            built = job.call(Trainer.build, True)
+            trained = job.call(Trainer.train, [workload.length] * 2)
+        state = ADAM_STATE_BYTES * built.values[0].parameters
+        peak = max(built.peak.resident, trained.peak.resident)
+        yield figure(f"{label}: peak resident memory, GB", peak / 1e9)
+        yield figure(f"{label}: that over the model state", peak / state, "≤", 0.25)
     yield figure("Model state, GB", state / 1e9, ">", 6)
-    yield figure("Peak resident memory while building, GB", built.peak.resident / 1e9)
-    yield figure("Peak resident memory while training, GB", trained.peak.resident / 1e9)
-    yield figure(
-        "Peak resident memory over model state", max(built.peak.resident, trained.peak.resident) / state, "≤", 0.25
-    )
 
 
 def disk_speed(scratch: Path) -> Iterator[Figure]:

@@ -14,7 +14,7 @@ from zeroshard._engine.modes import plain
 from zeroshard._engine.registry import engine_of
 from zeroshard._engine.settling import settled_meeting
 from zeroshard._errors import UnsupportedError
-from zeroshard._storage import reuse_heap, spare_heap
+from zeroshard._storage import reuse_heap, spare_heap, trim_large_heap
 from zeroshard._torch_private import after_backward, has_accumulation_hooks, in_backward, never_compiled, will_run
 
 if TYPE_CHECKING:
@@ -77,6 +77,8 @@ class _Pass:
         del self.awaited[unit]
         if unit.engine.syncing or unit.engine.config.stage > 1:
             unit.engine.exchange.reduce(unit)
+        if unit.engine.tends_heap and unit.engine.offloaded:
+            trim_large_heap()
 
     def _end(self) -> None:
         self.close()

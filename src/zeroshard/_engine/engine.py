@@ -23,7 +23,7 @@ from zeroshard._engine.settling import settled_meeting
 from zeroshard._engine.unit import Member, Unit
 from zeroshard._errors import UnsupportedError
 from zeroshard._plan import Scope
-from zeroshard._storage import Place, Pool, trim_heap
+from zeroshard._storage import Place, Pool, Trimmer, trim_heap
 from zeroshard._transport import Reducer
 
 
@@ -55,6 +55,7 @@ class Engine:
         self.offloaded = parameter_place.offloaded or optimizer_place.offloaded
 
         self.tends_heap = self.device.type == "cpu" and config.memory.memory_defragmentation is not False
+        self.trimmer = Trimmer()
 
         self.units: list[Unit] = []
         self.largest_unit = 0

@@ -22,8 +22,10 @@ def wrap_forward(engine: Engine, site: Site, recompute: bool) -> Callable[..., A
     is_root, first = not site.path, engine.tends_heap
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def enter() -> Any:
+    def enter(args: tuple[Any, ...]) -> Any:
         backward.recover()
+        if engine.tends_heap and args and type(args[0]) is torch.Tensor and not args[0].is_nested:
+            engine.trimmer.shapes.add(args[0].shape)
         if first:
             spare_heap()
         loan = nullcontext() if lender is None else lender.lent()
@@ -44,7 +46,7 @@ def wrap_forward(engine: Engine, site: Site, recompute: bool) -> Callable[..., A
     # whole model would yield all gradients at once, and need all parameters at once.
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def run(*args: Any, **kwargs: Any) -> Any:
-        loan = enter()
+        loan = enter(args)
         try:
             result = inner(*args, **kwargs)
         except BaseException as error:

@@ -18,7 +18,7 @@ from zeroshard._engine.settling import from_mask, to_mask
 from zeroshard._engine.unit import Member, Unit
 from zeroshard._errors import RankError, UnsupportedError
 from zeroshard._plan import Scope
-from zeroshard._storage import reuse_heap, spare_heap, trim_heap
+from zeroshard._storage import reuse_heap, spare_heap
 from zeroshard._torch_private import label, own_parameters, step_hooks_muted, with_step_hooks
 
 _BATCH_ELEMENTS = 1 << 23
@@ -200,8 +200,8 @@ class Stepper:
         engine.used -= groups.keys()
         engine.steps += 1
         engine.warm_steps += 1
-        if engine.warm_steps == 1 and engine.config.memory.memory_defragmentation is not False:
-            trim_heap()  # the optimizer's first allocations have just been packed
+        if engine.tends_heap:
+            engine.trimmer.after_step()
 
 
 def refuse_strays(engine: Engine) -> None:
