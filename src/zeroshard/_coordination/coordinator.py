@@ -132,7 +132,7 @@ class Coordinator:
         if self._service is None:
             return 0
         self._service.check()
-        want.counts, want.abandoned, want.aside = self._counts(), self.abandoned, is_destroyed(self.group)
+        want.counts, want.abandoned, want.aside = self._counts(wait=True), self.abandoned, is_destroyed(self.group)
         with self._lock, self._blame:
             self._asked += 1
             self._channel.send({"want": vars(want)})
@@ -241,9 +241,9 @@ class Coordinator:
         """For the service thread. `asked` is read first: if the rank asks meanwhile, the arbiter ignores the rest."""
         return Sighting(asked=self._asked, counts=self._counts(), abandoned=self.abandoned)
 
-    def _counts(self) -> dict[str, int]:
+    def _counts(self, *, wait: bool = False) -> dict[str, int]:
         """The user's collectives. The service thread must not wait for a launch, and then knows of none."""
-        if not self._launching.acquire(blocking=False):
+        if not self._launching.acquire(blocking=wait):
             return {}
         try:
             return {group: count - self._baseline.get(group, 0) for group, count in collective_counts().items()}
