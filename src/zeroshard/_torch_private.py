@@ -134,7 +134,7 @@ def _after_node(node: torch.autograd.graph.Node, callback: Callable[[], None]) -
 
 def saved_tensors_are_hooked() -> bool:
     """Whether saved-tensor hooks are taken (they do not nest, so ours would hide checkpointing's) or forbidden."""
-    autograd = torch._C._autograd
+    autograd: Any = torch._C._autograd
     return autograd._top_saved_tensors_default_hooks(True) is not None or not autograd._saved_tensors_hooks_is_enabled()
 
 

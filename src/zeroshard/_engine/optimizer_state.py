@@ -152,7 +152,7 @@ class OptimizerState:
 
     def getstate(self) -> Any:
         with self._whole():
-            return type(self.optimizer).__getstate__(self.optimizer)
+            return type(self.optimizer).__getstate__(self.optimizer)  # type: ignore[call-arg]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what an unsharded optimizer's `state_dict()` gives. A meeting."""

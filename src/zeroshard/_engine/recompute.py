@@ -36,7 +36,7 @@ def recomputing(module: nn.Module, run: Callable[..., Any], device: torch.device
         again, marker = _rewinding(run, args, kwargs), torch.empty(0, device=device)
         return checkpoint(_without_marker, again, marker, *args, use_reentrant=False, context_fn=contexts)
 
-    return run_twice
+    return run_twice  # type: ignore[no-any-return]
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
@@ -57,7 +57,7 @@ def _rewinding(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
         given = unused.pop() if unused else _copy_but_tensors(before)
         return run(*(given.get(i, v) for i, v in enumerate(args)), **{k: given.get(k, v) for k, v in kwargs.items()})
 
-    return rewound
+    return rewound  # type: ignore[no-any-return]
 
 
 class _SameTensors(TorchFunctionMode):
