@@ -1,7 +1,6 @@
 """Looking at a process from inside: its memory as the kernel counts it, and its log."""
 
 import gc
-import logging
 import re
 import threading
 import time
@@ -54,14 +53,3 @@ def growth(field="VmRSS"):
         thread.join()
         record.end = resident(field) - start
         record.peak = max(record.peak, record.end)
-
-
-@contextmanager
-def logged(level=logging.WARNING):
-    lines, handler = [], logging.Handler(level)
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("zeroshard").addHandler(handler)
-    try:
-        yield lines
-    finally:
-        logging.getLogger("zeroshard").removeHandler(handler)

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zeroshard
-from tests.memory.measure import logged
+from tests.logs import warnings_logged
 from tests.memory.mixed import step, wide
 from tests.models import Net, train
 from tests.reference import compare, run
@@ -83,7 +83,7 @@ def test_training_stays_close_repeats_exactly_and_leaves_the_random_stream_alone
 
 
 def on_one_host(job):
-    with logged() as lines:
+    with warnings_logged() as lines:
         step(*job.prepare(wide(8), memory={"gradient_compression": True}))
     return lines
 

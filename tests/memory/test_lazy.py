@@ -1,6 +1,5 @@
 import copy
 import json
-import logging
 import os
 
 import pytest
@@ -11,7 +10,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import zeroshard
-from tests.memory.measure import growth, logged
+from tests.logs import warnings_logged
+from tests.memory.measure import growth
 from tests.models import WIDTH, Block, train
 from tests.reference import compare
 from zeroshard._lazy import lazy_init
@@ -231,7 +231,7 @@ def test_modules_are_ordinary_again_after_a_build_that_failed(tmp_path):
 
 
 def says_it_does_nothing():
-    with logged(logging.WARNING) as lines:
+    with warnings_logged() as lines:
         zeroshard.shard(nn.Linear(2, 2), memory={"lazy_parameter_init": True})
     return lines
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import zeroshard
-from tests.memory.measure import growth, logged
+from tests.logs import warnings_logged
+from tests.memory.measure import growth
 from tests.memory.mixed import loss_of, step, wide
 from tests.models import Net
 from tests.ranks import RankPool
@@ -79,7 +80,7 @@ def test_state_is_offloaded_even_if_it_was_read_before_the_first_step(ranks, tmp
 
 
 def offloads_to_the_host(job):
-    with logged() as lines:
+    with warnings_logged() as lines:
         model, _ = job.prepare(Net(), memory={"cpu_offloading": True})
     return lines, zeroshard.stats(model).cpu_offload_enabled
 

@@ -6,7 +6,7 @@ import pytest
 from torch import nn
 
 from tests import strict
-from tests.coordination.logs import warnings_logged
+from tests.logs import warnings_logged
 from tests.models import WIDTH, Net, train
 from tests.reference import compare, run
 from zeroshard._engine import engine_of
