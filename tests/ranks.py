@@ -17,6 +17,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from zeroshard._engine import deposits
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "zeroshard", "pytest"])
 
@@ -82,6 +84,8 @@ def _serve(rank, size, folder, pipe):
     faulthandler.register(signal.SIGUSR1, Path(folder, f"stacks-{rank}").open("w"))  # noqa: SIM115
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    if size == 3:  # so that every loop also meets the path that only large weights take
+        deposits._LEAST_ELEMENTS = 1
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
     gc.freeze()  # `shard` collects garbage, and need not look through PyTorch each time
     modules = len(sys.modules)

@@ -74,6 +74,22 @@ def has_accumulation_hooks(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
 
+def gradient_is_watched(tensor: Tensor) -> bool:
+    """Whether the user has asked to see the tensor's gradient during backward, by a hook or `retain_grad()`."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor.retains_grad)
+
+
+def in_plain_autograd() -> bool:
+    """Whether CPU operators are being recorded for an ordinary backward pass: not cast, transformed or traced."""
+    return torch.is_grad_enabled() and not (
+        torch.is_autocast_enabled("cpu")
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
+
+
 def version_of(tensor: Tensor) -> int:
     """The count of in-place writes, by which autograd knows that a saved tensor was overwritten."""
     return tensor._version
@@ -100,6 +116,20 @@ def in_backward() -> bool:
 def will_run(node: torch.autograd.graph.Node) -> bool:
     """Whether the running backward pass reaches `node`; without it an unused parameter would hold up its unit."""
     return bool(torch._C._will_engine_execute_node(node))
+
+
+def will_accumulate(accumulator: torch.autograd.graph.Node) -> bool:
+    """As `will_run`, which raises for a parameter whose gradient `autograd.grad` is to return."""
+    with suppress(RuntimeError):
+        return will_run(accumulator)
+    return False
+
+
+def will_need(node: torch.autograd.graph.Node) -> bool:
+    """Whether the running pass needs the gradient that flows to `node`, be it to run it or to return that gradient."""
+    with suppress(RuntimeError):
+        return will_run(node)
+    return True
 
 
 def run_when_ready(node: Any) -> None:

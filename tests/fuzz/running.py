@@ -28,11 +28,11 @@ class Layer(nn.Module):
     def __init__(self, hidden):
         super().__init__()
         self.up = nn.Parameter(torch.randn(WIDTH, hidden))
-        self.down = nn.Parameter(torch.randn(hidden, WIDTH) / 2)
+        self.down = nn.Linear(hidden, WIDTH, bias=False)
         self.scale = nn.Parameter(torch.rand(WIDTH))
 
     def forward(self, x, half=False):
-        return x * self.scale if half else x * self.scale + torch.tanh(x @ self.up) @ self.down
+        return x * self.scale if half else x * self.scale + self.down(torch.tanh(x @ self.up))
 
 
 class Runner:
@@ -104,7 +104,7 @@ class Runner:
 
     def shrink(self, layer):
         with torch.no_grad():
-            self.layers[layer].down.mul_(0.5)
+            self.layers[layer].down.weight.mul_(0.5)
 
     def shrink_gathered(self, layer):
         self.shrink(layer)
@@ -142,7 +142,7 @@ class ShardedRunner(Runner):
 
     def pause(self):
         if self._delays.random() < 0.03:
-            time.sleep(self._delays.choice([0.001, 0.003, 0.03]))  # the last outlasts the arbiter's first probe
+            time.sleep(self._delays.choice([0.001, 0.003, 0.06]))  # the last outlasts the arbiter's first probe
 
     def collective(self, group):
         value, group = torch.ones(1), self._groups[group]

@@ -12,7 +12,7 @@ from zeroshard._coordination.protocol import Ask, Message, Sighting, Verdict, Wa
 Thread = Literal["main", "service"]
 Send = Callable[[Iterable[int], Thread, Message], None]
 
-_PROBE_SECS = 0.02  # an absent rank is asked where it is after this long, and then ever less often
+_PROBE_SECS = 0.05  # an absent rank is asked where it is after this long, and then ever less often
 _STUCK_SECS = 5.0  # a rank that has been in a collective of the user's for this long is taken to be blocked in it
 _WARN_SECS = 60.0
 _WARNED_RANKS = 4
@@ -81,15 +81,15 @@ class Arbiter:
         """Whether every rank wants something, so that a verdict needs no waiting."""
         return len(self._wanting) == len(self._all)
 
-    @property
-    def waiting(self) -> bool:
-        return bool(self._wanting)
+    def next_look(self, now: float) -> float | None:
+        """When to call `decide` again if nothing arrives. Each call takes time from rank 0's own work."""
+        return max(self._next_probe, now + _PROBE_SECS) if self._wanting else None
 
     def decide(self, now: float) -> None:
         """Give every verdict that is due."""
         while not self.over and self._wanting and self._decide_one(now):
-            self._progress, self._warned = now, False
-        if not self.over and self.waiting:
+            self._progress, self._next_probe, self._warned = now, now, False
+        if not self.over and self._wanting:
             self._watch(now)
 
     def _decide_one(self, now: float) -> bool:

@@ -1,5 +1,6 @@
 """A rank's side of the agreement: asking, meeting, and ending."""
 
+import math
 import multiprocessing.util
 import os
 import secrets
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,6 +26,7 @@ from zeroshard._coordination.protocol import Ask, Message, Sighting, Verdict, Wa
 from zeroshard._coordination.reports import LATE, users_line
 from zeroshard._coordination.service import Service
 from zeroshard._coordination.wire import Wire
+from zeroshard._coordination.worker import Worker
 from zeroshard._errors import RankError, ZeroShardError
 from zeroshard._torch_private import collective_counts, is_destroyed, store_of
 
@@ -34,8 +37,10 @@ _GRACE_SECS = 5.0
 class Client(Protocol):
     """What a sharded model does for other ranks."""
 
+    any_thread: bool  # whether the deputy may launch its transfers
+
     def join(self, verdict: Verdict) -> None:
-        """Take part in a transfer that only others want. Called on the user's thread, while it is parked."""
+        """Take part in a transfer that only others want. Called on the thread that is parked."""
 
     def stand_in(self, verdict: Verdict) -> None:
         """Play the owner's part in a side transfer. Called on the service thread, so it launches nothing."""
@@ -78,7 +83,8 @@ class Coordinator:
         self.waited = 0.0  # seconds that this rank has spent waiting for others
         self.timeout: float | None = None  # that of the latest model, for meetings that belong to none
         self._lock = threading.RLock()
-        self._asked = self._answered = self._meetings = 0
+        self._wanted = self._asked = self._answered = self._meetings = 0
+        self._deputy = Worker("deputy")
         self._unread: deque[Message] = deque()
         self._baseline: dict[str, int] = {}  # collectives that do not count as the user's
         self._launching = threading.RLock()
@@ -124,6 +130,7 @@ class Coordinator:
 
     def ask(self, want: Want) -> Verdict:
         """Wait for the verdict on `want`, and meanwhile take part in what other ranks want."""
+        self.await_deputy()
         with self._lock:
             return self.confirm(self.tell(want), want.timeout) or Verdict(want.ask, want.key, notes=[want.note])
 
@@ -132,15 +139,41 @@ class Coordinator:
         if self._service is None:
             return 0
         self._service.check()
-        want.counts, want.abandoned, want.aside = self._counts(wait=True), self.abandoned, is_destroyed(self.group)
+        if not self.on_deputy:
+            self.await_deputy()
+            self._stamp(want)
         with self._lock, self._blame:
             self._asked += 1
             self._channel.send({"want": vars(want)})
             return self._asked
 
+    @property
+    def may_defer(self) -> bool:
+        """Not beside a model on an accelerator: a parked deputy would have to join its transfers."""
+        return self._service is not None and all(client.any_thread for client in list(self.clients.values()))
+
+    @property
+    def on_deputy(self) -> bool:
+        return self._deputy.is_current
+
+    def defer(self, want: Want, job: Callable[[], None]) -> Future[None]:
+        """Have the deputy run `job`, which asks for `want`. The arbiter sees the wants that it would without one."""
+        self._stamp(want)
+        return self._deputy.submit(job)
+
+    def await_deputy(self) -> None:
+        """Wait until it has nothing to do. A job's error is for whoever holds its future."""
+        last = self._deputy.last
+        if last is not None and not last.done() and not self.on_deputy:
+            start = time.perf_counter()
+            self.await_until(lambda seconds: bool(wait([last], seconds).done), math.inf)
+            self.waited += time.perf_counter() - start
+
     def confirm(self, ticket: int, timeout: float) -> Verdict | None:
         """Wait until the want with this ticket has its verdict. Returns that verdict, unless it was read earlier."""
         verdict = None
+        if self._answered >= ticket:
+            return None
         with self._lock:
             start, before = time.perf_counter(), self.waited
             while self._answered < ticket:
@@ -152,7 +185,8 @@ class Coordinator:
                 if verdict.error is not None:
                     self.abandoned = 0
                     raise RankError(verdict.error)
-            self.waited = before + time.perf_counter() - start
+            if not self.on_deputy:
+                self.waited = before + time.perf_counter() - start
         return verdict
 
     def meet(self, call: str, note: Any = None, *, timeout: float) -> list[Any]:
@@ -213,7 +247,7 @@ class Coordinator:
         if self._service is None:
             self.clients.pop(number).release()
         else:
-            self._service.send({"dropped": number})
+            self._deputy.after_all(partial(self._service.send, {"dropped": number}))
 
     def await_side(self, serial: int) -> None:
         """Wait until this rank's service thread has played its part in the side transfers up to `serial`."""
@@ -222,6 +256,8 @@ class Coordinator:
 
     def await_future(self, future: Future[None], timeout: float) -> None:
         self.await_until(lambda seconds: future.done() or bool(wait([future], seconds).done), timeout)
+        if future.exception() is not None and self._service is not None:
+            self._service.check()  # it must know that this thread has heard
         future.result()
 
     def await_until(self, ready: Callable[[float], bool], timeout: float) -> None:
@@ -237,9 +273,15 @@ class Coordinator:
         """Turn a broken connection's error, which gives at best an address, into one that names the rank."""
         return self._blame
 
+    def _stamp(self, want: Want) -> None:
+        """Note how far the user's code has got."""
+        self._wanted += 1
+        want.counts, want.abandoned, want.aside = self._counts(wait=True), self.abandoned, is_destroyed(self.group)
+
     def _progress(self) -> Sighting:
-        """For the service thread. `asked` is read first: if the rank asks meanwhile, the arbiter ignores the rest."""
-        return Sighting(asked=self._asked, counts=self._counts(), abandoned=self.abandoned)
+        """For the service thread. The arbiter ignores a sighting unless it has had just as many wants."""
+        wanted, counts, abandoned = self._wanted, self._counts(), self.abandoned
+        return Sighting(counts, abandoned, asked=wanted if wanted == self._wanted else -1)
 
     def _counts(self, *, wait: bool = False) -> dict[str, int]:
         """The user's collectives. The service thread must not wait for a launch, and then knows of none."""

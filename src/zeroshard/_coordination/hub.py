@@ -66,9 +66,9 @@ class Hub:
         selector = selectors.DefaultSelector()
         for (rank, _), channel in self._channels.items():
             selector.register(channel.socket, selectors.EVENT_READ, (rank, channel))
-        next_tick = 0.0
+        due: float | None = None
         while not self._arbiter.over:
-            ready = selector.select(_TICK_SECS if self._arbiter.waiting else None)
+            ready = selector.select(None if due is None else max(due - time.monotonic(), 0))
             now = time.monotonic()
             for key, _ in ready:
                 rank, channel = key.data
@@ -78,9 +78,11 @@ class Hub:
                 except OSError:
                     self._arbiter.lost(rank, "died: it was killed, crashed, ran out of memory or lost its network.")
             # Deciding looks at every rank. With many, doing so for each arrival would take quadratic time.
-            if self._arbiter.complete or now >= next_tick or self._size <= 16:
-                next_tick = now + _TICK_SECS
+            if self._arbiter.complete or self._size <= 16 or (due is not None and now >= due):
                 self._arbiter.decide(now)
+                due = self._arbiter.next_look(now)
+            else:
+                due = now + _TICK_SECS if due is None else min(due, now + _TICK_SECS)
 
     def _pass_on(self, rank: int, message: Message, now: float) -> None:
         match message:

@@ -12,6 +12,7 @@ from zeroshard._config import Config, offloads_optimizer, offloads_parameters
 from zeroshard._coordination import Coordinator
 from zeroshard._engine import backward, checks, late_optimizers, running, stepping
 from zeroshard._engine.casts import add_casts
+from zeroshard._engine.deposits import depositing
 from zeroshard._engine.engine import Engine, Lease
 from zeroshard._engine.modes import plain
 from zeroshard._engine.patches import Copies, Patch, RefuseDdp
@@ -153,6 +154,8 @@ def _patch(engine: Engine, model: nn.Module, plan: Plan) -> None:
     for module, patch in patches.items():
         if isinstance(module, nn.RNNBase):  # with cuDNN this would move the weights out of their unit's buffer
             patch.set("flatten_parameters", lambda: None)
+        if (forward := depositing(module)) is not None:
+            patch.set("forward", forward)
     patches[model].set("no_sync", engine.no_sync)
     patches[model].set("_ddp_params_and_buffers_to_ignore", RefuseDdp())
     sites = list({site.module: site for site in reversed(plan.sites)}.values())[::-1]  # a module may be held twice

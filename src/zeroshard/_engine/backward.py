@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,7 +14,7 @@ from zeroshard._engine.exchange import Exchange
 from zeroshard._engine.modes import plain
 from zeroshard._engine.registry import engine_of
 from zeroshard._engine.settling import settled_meeting
-from zeroshard._errors import UnsupportedError
+from zeroshard._errors import RankError, UnsupportedError
 from zeroshard._storage import reuse_heap, spare_heap, trim_large_heap
 from zeroshard._torch_private import after_backward, has_accumulation_hooks, in_backward, never_compiled, will_run
 
@@ -32,6 +33,7 @@ class _Pass:
     def __init__(self) -> None:
         self.engines: dict[Engine, None] = {}
         self.awaited: dict[Unit, set[Member]] = {}  # the units that have some of their gradients
+        self._reached: set[Unit] = set()  # those with an accumulator that has run; others have only deposits
 
         def end() -> None:
             self._end()
@@ -50,18 +52,24 @@ class _Pass:
     def abandoned(self) -> bool:
         return self._ending() is None or not in_backward()
 
-    def take(self, member: "Member", gradient: Tensor | None) -> None:
-        unit = member.unit
+    def enter(self, unit: "Unit") -> "set[Member]":
+        """A gradient for the unit is at hand. Returns the members that autograd has yet to finish."""
         if (awaited := self.awaited.get(unit)) is None:
             self.engines[unit.engine] = None
             if unit.engine.tends_heap and unit.gradient.total is None:
                 spare_heap()
             # A unit with an unused parameter must not keep its buffer for the rest of the pass.
             for other, members in list(self.awaited.items()):
-                if not any(will_run(waiting.accumulator) for waiting in members):
+                if other in self._reached and not any(will_run(waiting.accumulator) for waiting in members):
                     self._complete(other)
             unit.gradient.begin()
             awaited = self.awaited[unit] = {other for other in unit.members if other.parameter.requires_grad}
+        return awaited
+
+    def take(self, member: "Member", gradient: Tensor | None) -> None:
+        unit = member.unit
+        awaited = self.enter(unit)
+        self._reached.add(unit)
         if gradient is not None:
             unit.gradient.add(member, gradient)
         awaited.discard(member)
@@ -107,12 +115,20 @@ def watch(member: "Member") -> None:
     member.accumulator.register_prehook(functools.partial(_capture, weak))
 
 
+def slot(member: "Member") -> tuple[Tensor, bool, float]:
+    """`Gradient.slot`, for a node of the running pass. The member's accumulator must be yet to run."""
+    _running_pass().enter(member.unit)
+    return member.unit.gradient.slot(member)
+
+
 def recover() -> None:
     """Notice a pass that ended in an exception. What it added stays until the user zeroes the gradients."""
     current = _Pass.current
     if current is not None and current.abandoned:
         current.close()
         for coordinator in {engine.coordinator for engine in current.engines}:
+            with suppress(RankError):  # it stays, and the next call raises it
+                coordinator.await_deputy()  # or this pass could add to gradients that the user has zeroed since
             coordinator.abandoned += 1
 
 
@@ -143,10 +159,14 @@ def _capture(weak: "weakref.ref[Member]", gradients: Sequence[Tensor | None]) ->
             f"{member.name} has a post-accumulate-grad hook, but its gradient is not complete until backward has "
             "ended. Remove the hook and work on `.grad` after backward(), or use register_hook()."
         )
+    _running_pass().take(member, gradient)
+    return (None,)
+
+
+def _running_pass() -> _Pass:
     if _Pass.current is None:
         _Pass.current = _Pass()
-    _Pass.current.take(member, gradient)
-    return (None,)
+    return _Pass.current
 
 
 def _close(coordinator: Coordinator) -> None:

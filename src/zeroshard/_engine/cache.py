@@ -5,6 +5,7 @@ module kept, or a view that autograd saved, can never dangle.
 """
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from zeroshard._engine.exchange import describe
 from zeroshard._engine.modes import plain
-from zeroshard._transport import Pending
 
 if TYPE_CHECKING:
     from zeroshard._engine.engine import Engine
@@ -31,7 +31,7 @@ _NO_TRAIL: _Trail = (None, None, False)
 class Cache:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        self._coming: dict[Unit, tuple[Tensor, Pending]] = {}
+        self._coming: dict[Unit, Callable[[], Tensor]] = {}
         self._held: dict[Unit, Tensor] = {}
         self._alive: weakref.WeakValueDictionary[Unit, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self._other: tuple[tuple[str, Unit], Tensor] | None = None  # the last gradients or master weights read
@@ -68,8 +68,7 @@ class Cache:
         if self._other is None or self._other[0] != (what, unit):
             self._other = None
             with plain():
-                buffer, pending = self._engine.exchange.gather([what, unit.index], f"the {what} of {describe(unit)}")
-                pending.wait()
+                buffer = self._engine.exchange.gather([what, unit.index], f"the {what} of {describe(unit)}")()
             self._other = (what, unit), buffer
         return self._other[1]
 
@@ -92,9 +91,9 @@ class Cache:
         self._abandon(set(self._coming) - {unit, *ahead})
         for wanted in (unit, *ahead):
             if wanted not in self._coming:
-                self._coming[wanted] = self._engine.exchange.gather(["parameter", wanted.index], describe(wanted))
-        buffer, pending = self._coming.pop(unit)
-        pending.wait()
+                source = ["parameter", wanted.index]
+                self._coming[wanted] = self._engine.exchange.gather(source, describe(wanted), ahead=wanted is not unit)
+        buffer = self._coming.pop(unit)()
         self._alive[unit] = buffer.untyped_storage()
         GATHERED[buffer.untyped_storage()] = weakref.ref(unit)
         return buffer
@@ -113,4 +112,4 @@ class Cache:
 
     def _abandon(self, units: "set[Unit]") -> None:
         for unit in sorted(units, key=lambda unit: unit.index):
-            self._coming.pop(unit)[1].wait()
+            self._coming.pop(unit)()

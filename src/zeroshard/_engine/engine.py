@@ -125,6 +125,8 @@ class Engine:
 
     def timed(self, wait: Callable[[], Any]) -> Any:
         """Call `wait`, and count its time as waiting for other ranks."""
+        if self.coordinator.on_deputy:
+            return wait()
         start, before = time.perf_counter(), self.waited
         try:
             return wait()

@@ -73,6 +73,7 @@ class Gradient:
         self._filled: set[int] = set()  # members with values in `local`
         self._assigned: dict[int, Tensor] = {}  # what the user put in `.grad`; it counts as this rank's gradient
         self._carried: Sum | None = None  # what belongs in `total` while `local` is using its memory
+        self._joined: Sum | None = None  # likewise, the reductions that this rank gave nothing to
         self._inbox: Sum | None = None  # on the host: what came over the side path
         # Scaling on the way into the buffer is free, and keeps a sum in half precision from overflowing. Only a
         # stage 1 buffer that is narrower than the sum is scaled later. A tensor is quicker to pass than a number.
@@ -80,7 +81,7 @@ class Gradient:
         self._share = 1.0 if later else 1 / unit.engine.transport.peers.size
         wide = torch.promote_types(unit.kind.reduce, torch.float32)
         self._share_tensor = torch.tensor(self._share, dtype=wide, device="cpu")
-        self._lock = threading.RLock()  # against the service thread, which fills the inbox
+        self._lock = threading.RLock()  # against the service thread and the deputy
 
     @property
     def in_place(self) -> bool:
@@ -110,7 +111,7 @@ class Gradient:
             self.discarded = self._reductions
             self._filled.discard(member.index)
             self._assigned.pop(member.index, None)
-            for running in (self.total, self._carried, self._inbox):
+            for running in (self.total, self._carried, self._joined, self._inbox):
                 if running is not None:
                     running.stale.add(member.index)
 
@@ -130,45 +131,54 @@ class Gradient:
         """Add a gradient of this rank's."""
         if values.layout != torch.strided:
             values = values.to_dense()
-        local = self.local if self.local is not None else self._open()
-        target = local.as_strided(member.shape, member.strides, member.entry.offset)
-        if member.index in self._filled:
-            target.add_(values, alpha=self._share)
-        elif values.dtype == local.dtype:
+        target, filled, share = self.slot(member)
+        if filled:
+            target.add_(values, alpha=share)
+        elif values.dtype == target.dtype:
             torch.mul(values, self._share_tensor, out=target)
         else:
             target.copy_(values).mul_(self._share_tensor)
+
+    def slot(self, member: "Member") -> tuple[Tensor, bool, float]:
+        """Where a gradient of this rank's must go, whether to add it there or overwrite, and what to scale it by."""
+        local = self.local if self.local is not None else self._open()
+        filled = member.index in self._filled
         self._filled.add(member.index)
         self.used.add(member.index)
+        return local.as_strided(member.shape, member.strides, member.entry.offset), filled, self._share
 
     def seal(self) -> Tensor | None:
-        """The flat buffer to reduce, if this rank has anything to give. Call `sent` once it has gone."""
+        """The flat buffer to reduce, if this rank has anything to give. Further gradients go to another."""
         while self._assigned:
             index, values = self._assigned.popitem()
             self.add(self.unit.members[index], values.whole() if isinstance(values, StandIn) else values.detach())
-        if self.local is None or not self._filled:
-            self.local = None
+        local, filled, self.local, self._filled = self.local, self._filled, None, set()
+        if local is None or not filled:
             return None
         end = 0
         for member in self.unit.members:
-            if member.index in self._filled:
+            if member.index in filled:
                 if member.entry.offset > end:
-                    self.local[end : member.entry.offset].zero_()
+                    local[end : member.entry.offset].zero_()
                 end = member.entry.offset + member.numel
-        self.local[end:].zero_()
-        if self.local.dtype == self.unit.kind.reduce:
-            return self.local
+        if end < self.unit.size:
+            local[end:].zero_()
+        if local.dtype == self.unit.kind.reduce:
+            return local
         transport = self.unit.engine.transport
-        return transport.pool.take(self.unit.size, self.unit.kind.reduce).copy_(self.local).div_(transport.peers.size)
+        return transport.pool.take(self.unit.size, self.unit.kind.reduce).copy_(local).div_(transport.peers.size)
 
-    def sent(self) -> None:
-        self.local, self._filled = None, set()
-
-    def receiver(self) -> Deliver:
+    def receiver(self, *, giving: bool) -> Deliver:
         """What adds this rank's range of a reduction that is being launched."""
-        self.begin()
-        self._reductions += 1
-        return (self._carrier() if self.in_place and self.local is not None else self._total()).receiver()
+        with self._lock:
+            if not giving:
+                self.begin()
+            self._reductions += 1
+            if giving or not self.in_place:
+                return self._total().receiver()
+            # Backward may be filling the memory of `total`. Whether it has begun to depends on timing; a sum must not.
+            self._joined = self._joined or self._spare_sum()
+            return self._joined.receiver()
 
     def receive_aside(self, parts: Callable[[], list[Tensor]], count: int) -> None:
         """On the service thread: add `count` results of `parts` to the inbox."""
@@ -185,10 +195,10 @@ class Gradient:
         """Inside a meeting, with no reduction in flight. `used` is what any rank has used."""
         self.notice()
         total = self._total()
-        for running in (self._carried, self._inbox):
+        for running in (self._carried, self._joined, self._inbox):
             if running is not None and not running.empty:
                 total.receiver()([running.values().to(total.tensor.device)])
-        self._carried = self._inbox = None
+        self._carried = self._joined = self._inbox = None
         self.present |= used
         self.used, self.unsettled = set(), False
         self.discarded = self._reductions = 0
@@ -218,10 +228,12 @@ class Gradient:
         if unit.engine.config.stage > 1:
             self.local = exchange.staging(unit)
             return self.local
-        total = self._total()
+        with self._lock:
+            total = self._total()
         exchange.reclaim(unit)
         if self.in_place and not total.empty:
-            self._carrier().receiver()([total.values()])
+            self._carried = self._carried or self._spare_sum()
+            self._carried.receiver()([total.values()])
             total.stale = set(range(len(unit.members)))
         assert self.whole is not None
         self.local = self.whole
@@ -239,12 +251,10 @@ class Gradient:
                 self.total = self._new_sum(engine.optimizer_place, unit.kind.gradient)
         return self.total
 
-    def _carrier(self) -> Sum:
-        if self._carried is None:
-            unit, engine = self.unit, self.unit.engine
-            spare = engine.transport.pool.take(unit.stop - unit.start, unit.kind.gradient)
-            self._carried = Sum(unit.members, spare, engine.optimizer_place)
-        return self._carried
+    def _spare_sum(self) -> Sum:
+        unit, engine = self.unit, self.unit.engine
+        spare = engine.transport.pool.take(unit.stop - unit.start, unit.kind.gradient)
+        return Sum(unit.members, spare, engine.optimizer_place)
 
     def _new_sum(self, place: Place, dtype: torch.dtype) -> Sum:
         return Sum(self.unit.members, place.allocate(self.unit.stop - self.unit.start, dtype), place)

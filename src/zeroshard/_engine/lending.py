@@ -70,12 +70,13 @@ class Lender:
             twins = self._twins(members, flats)
         versions = [version_of(flat) for flat in flats.values()]
         for table, name, member in slots:
-            table[name] = twins[member]
+            table[name] = member.twin = twins[member]
         try:
             with _weights_not_saved(members[0].unit) if _should_let_go(flats) else nullcontext():
                 yield
         finally:
             for table, name, member in slots:
+                member.twin = None
                 if table.get(name) is twins[member]:
                     table[name] = member.parameter
         for (unit, flat), version in zip(flats.items(), versions, strict=True):

@@ -139,7 +139,6 @@ def _combined_norms(sources: "list[Source]", order: float) -> list[Tensor]:
     if asked:
         pairs = [[member.unit.index, member.index] for member in asked]
         with plain():
-            parts, pending = engine.exchange.gather(["norms", what, order, pairs], f"the norm of {sources[0].label}")
-            pending.wait()
+            parts = engine.exchange.gather(["norms", what, order, pairs], f"the norm of {sources[0].label}")()
         norms = dict(zip(asked, torch.linalg.vector_norm(parts.view(-1, len(asked)), order, dim=0), strict=True))
     return [norms[member] if member in norms else torch.zeros((), device=engine.device) for member in members]

@@ -68,7 +68,7 @@ class Patch:
         self.set("__getstate__", self._getstate)
 
     def set(self, name: str, value: Any) -> None:
-        self._replaced[name] = vars(self._module).get(name, _MISSING)
+        self._replaced.setdefault(name, vars(self._module).get(name, _MISSING))
         vars(self._module)[name] = value
 
     def keep(self, hook: RemovableHandle) -> None:

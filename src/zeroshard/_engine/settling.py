@@ -1,6 +1,5 @@
 """The meeting that engines hold: it finishes every reduction, and sets `.grad` alike on all ranks."""
 
-import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from zeroshard._engine.gradient import Sum
 from zeroshard._engine.modes import plain
 from zeroshard._errors import RankError
 from zeroshard._torch_private import label
-from zeroshard._transport import Pending
+from zeroshard._transport import Pending, tag_of
 
 if TYPE_CHECKING:
     from zeroshard._engine.engine import Engine
@@ -102,7 +101,7 @@ def _settle(engine: "Engine", usage: list[dict[str, str]]) -> None:
 def _average(engine: "Engine", unit: "Unit", total: Sum) -> Pending:
     """Across the shard groups. What was there before the pass is equal in all, so the mean leaves it as it is."""
     assert engine.replicas is not None
-    tag = zlib.crc32(f"{engine.number} replicas {unit.index}".encode()) >> 3
+    tag = tag_of([engine.number, "replicas", unit.index])
     with label("average", unit.name):
         return engine.replicas.average(total.values(), unit.kind.reduce, tag, engine.exchange.next_seed())
 

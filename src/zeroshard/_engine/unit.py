@@ -31,6 +31,7 @@ class Member:
         self.strides = torch.empty(entry.shape, device="meta").stride()
         self.start, self.stop = unit.layout.owned(entry, unit.rank)  # in the flattened parameter
         self.accumulator: Any = None  # autograd's node for it; the parameter itself refers to that only weakly
+        self.twin: Tensor | None = None  # while it is lent
         self._in_shard = max(entry.offset - unit.start, 0)
 
     @property

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 import weakref
 from collections import defaultdict
 from contextlib import suppress
@@ -28,15 +29,17 @@ class Arena:
         self._end = 0
         self._holes: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by length
         self._process = os.getpid()
+        self._lock = threading.Lock()
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         if numel == 0:
             return torch.empty(0, dtype=dtype)
         length = -(-numel * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
-        if self._holes[length]:
-            offset = self._holes[length].pop()
-        else:
-            offset, self._end = self._end, self._end + length
+        with self._lock:
+            if self._holes[length]:
+                offset = self._holes[length].pop()
+            else:
+                offset, self._end = self._end, self._end + length
         if self._end > len(self._pages):
             raise StorageError(f"{self.name} has outgrown the {len(self._pages):,} bytes that were planned for it.")
         try:

@@ -1,5 +1,6 @@
 """Transfer buffers that are reused once nothing refers to them."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,24 +37,20 @@ class Pool:
         # On an accelerator the caching allocator is the pool already.
         self._retain = retain and device.type == "cpu"
         self._blocks: list[_Block] = []
+        self._lock = threading.RLock()
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         """An uninitialised flat tensor."""
         if not self._retain or numel == 0:
             self.allocations += numel > 0
             return self._allocate(numel, dtype)
-        while (block := self._fit(numel * dtype.itemsize)) is None and self.relieve():
+        nbytes = numel * dtype.itemsize
+        while self._fit(nbytes) is None and self.relieve():
             pass
-        if block is None:
-            self.allocations += 1
-            block = _Block(self._allocate(numel * dtype.itemsize, torch.uint8))
-            # It can do the work of a slightly smaller one that is idle.
-            nbytes = block.memory.nbytes
-            self._blocks = [b for b in self._blocks if not (b.free and nbytes * _REPLACES <= b.memory.nbytes < nbytes)]
-            self._blocks.append(block)
-            self._blocks.sort(key=lambda block: block.memory.nbytes)
-        buffer = carve(block.memory, 0, (numel,), dtype)
-        block.loan = weakref.ref(buffer.untyped_storage())
+        with self._lock:
+            block = self._fit(nbytes) or self._grow(nbytes)
+            buffer = carve(block.memory, 0, (numel,), dtype)
+            block.loan = weakref.ref(buffer.untyped_storage())
         return buffer
 
     @property
@@ -62,9 +59,18 @@ class Pool:
 
     def release_idle(self) -> int:
         """Drop the free blocks, and return their bytes."""
-        before = self.nbytes
-        self._blocks = [block for block in self._blocks if not block.free]
-        return before - self.nbytes
+        with self._lock:
+            before = self.nbytes
+            self._blocks = [block for block in self._blocks if not block.free]
+            return before - self.nbytes
+
+    def _grow(self, nbytes: int) -> _Block:
+        self.allocations += 1
+        block = _Block(self._allocate(nbytes, torch.uint8))
+        # It can do the work of a slightly smaller one that is idle.
+        kept = [b for b in self._blocks if not (b.free and nbytes * _REPLACES <= b.memory.nbytes < nbytes)]
+        self._blocks = sorted([*kept, block], key=lambda block: block.memory.nbytes)
+        return block
 
     def _fit(self, nbytes: int) -> _Block | None:
         for block in self._blocks:

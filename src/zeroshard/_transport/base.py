@@ -1,5 +1,6 @@
 """What every transport offers."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -65,11 +66,12 @@ class Transfer:
 
 
 class Transport(ABC):
-    """Every rank of the group makes the same calls in the same order, on the thread that runs the user's code."""
+    """Every rank of the group makes the same calls in the same order."""
 
     name = "network"
     # Whether a launch blocks until the peers launch too. Such a transport gains nothing by skipping a vote.
     blocking = False
+    any_thread = False  # whether a thread other than the user's may launch and wait, one at a time
 
     def __init__(self, peers: Peers, device: torch.device, *, retain: bool) -> None:
         self.peers = peers
@@ -110,6 +112,11 @@ class Transport(ABC):
         if own.data_ptr() != shard.data_ptr():
             own.copy_(shard, non_blocking=True)
         return own
+
+
+def tag_of(key: object) -> int:
+    """A transfer's tag: equal on all ranks for equal keys, and below those of the side path."""
+    return zlib.crc32(repr(key).encode()) >> 3
 
 
 def ranges(buffer: Tensor, cuts: Sequence[int]) -> tuple[Tensor, ...]:

@@ -9,6 +9,8 @@ from zeroshard._transport.base import Deliver, Pending, Transfer, Transport, ran
 
 
 class DirectTransport(Transport):
+    any_thread = True
+
     def gather(self, transfer: Transfer, shard: Tensor, out: Tensor | None) -> Pending:
         receives = []
         if out is not None:

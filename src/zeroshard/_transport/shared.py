@@ -16,7 +16,7 @@ class SharedTransport(Transport):
     """A transfer is done in the call that launches it: the copy is the work, and a CPU has no engine to do it aside."""
 
     name = "shared_memory"
-    blocking = True
+    blocking = any_thread = True
 
     def __init__(self, peers: Peers, segment: Segment, neighbours: list[Neighbour], *, retain: bool) -> None:
         super().__init__(peers, torch.device("cpu"), retain=retain)
