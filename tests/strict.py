@@ -11,6 +11,7 @@ transfer runs on copies, so that the engine's buffers can be treated as harshly 
 """
 
 import contextlib
+import functools
 import threading
 from dataclasses import dataclass
 from itertools import combinations, zip_longest
@@ -104,8 +105,12 @@ class StrictTransport(Transport):
     def scatter(self, transfer, buffer, deliver):
         return self._send(self._inner.scatter, transfer, buffer, deliver, overwrite=False)
 
-    def reduce(self, transfer, buffer, deliver):
-        return self._send(self._inner.reduce, transfer, buffer, deliver, overwrite=True)
+    def reduce(self, transfer, buffer, deliver, landing):
+        if landing is not None:
+            _poison(landing)
+        return self._send(
+            functools.partial(self._inner.reduce, landing=None), transfer, buffer, deliver, overwrite=True
+        )
 
     def _send(self, launch, transfer, buffer, deliver, overwrite):
         self._record.launch("reduce", self.peers, transfer)

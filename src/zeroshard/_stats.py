@@ -116,7 +116,7 @@ def _held(unit: Unit) -> Iterator[_Held]:
         yield _Held("param", unit.shard.nbytes, own, engine.parameter_place.offloaded)
     if gradient.whole is not None:
         yield _Held("grad", gradient.whole.nbytes, every, offloaded=False)
-    if gradient.total is not None and not _inside(gradient.total.tensor, gradient.whole):
+    if gradient.total is not None and not (gradient.total.vacant or _inside(gradient.total.tensor, gradient.whole)):
         yield _Held("grad", gradient.total.tensor.nbytes, own, gradient.total.place.offloaded)
     state = [tensor for optimizer in engine.optimizers for tensor in optimizer.tensors(unit)]
     for tensor in state if unit.master is None else [unit.master, *state]:

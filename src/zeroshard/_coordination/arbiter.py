@@ -42,6 +42,7 @@ class Arbiter:
         self._all = range(len(names))
         self._wanting: dict[int, Want] = {}
         self._dropped: dict[int, set[int]] = {}
+        self._cleared: dict[int, tuple[int, set[int]]] = {}  # for each client, the latest turn and who reported it
         self._side = 0
         self._progress = self._next_probe = 0.0
         self._warned = False
@@ -70,7 +71,17 @@ class Arbiter:
         self._dropped.setdefault(client, set()).add(rank)
         if len(self._dropped[client]) == len(self._all):
             del self._dropped[client]
+            self._cleared.pop(client, None)
             self._send(self._all, "service", {"release": client})
+
+    def cleared(self, rank: int, client: int, turn: int) -> None:
+        if turn > self._cleared.get(client, (-1,))[0]:
+            self._cleared[client] = turn, set()
+        latest, ranks = self._cleared[client]
+        if turn == latest:
+            ranks.add(rank)
+            if len(ranks) == len(self._all):
+                self._send(self._all, "service", {"cleared": [client, turn]})
 
     def lost(self, rank: int, reason: str) -> None:
         others = {other: activity for other, activity in self._activities().items() if other != self._names[rank]}

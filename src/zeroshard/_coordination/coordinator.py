@@ -45,6 +45,9 @@ class Client(Protocol):
     def stand_in(self, verdict: Verdict) -> None:
         """Play the owner's part in a side transfer. Called on the service thread, so it launches nothing."""
 
+    def all_cleared(self, turn: int) -> None:
+        """All ranks have called `report_cleared` with this turn. Called on the service thread."""
+
     def release(self) -> None:
         """No rank needs this model any more."""
 
@@ -248,6 +251,13 @@ class Coordinator:
             self.clients.pop(number).release()
         else:
             self._deputy.after_all(partial(self._service.send, {"dropped": number}))
+
+    def report_cleared(self, number: int, turn: int) -> None:
+        """This rank will not read what the client's reductions up to `turn` have summed. Does not wait."""
+        if self._service is None:
+            self.clients[number].all_cleared(turn)
+        else:
+            self._service.send({"cleared": [number, turn]})
 
     def await_side(self, serial: int) -> None:
         """Wait until this rank's service thread has played its part in the side transfers up to `serial`."""

@@ -92,6 +92,8 @@ class Hub:
                 self._arbiter.seen(rank, Sighting(**fields), now)
             case {"dropped": client}:
                 self._arbiter.dropped(rank, client)
+            case {"cleared": [client, turn]}:
+                self._arbiter.cleared(rank, client, turn)
             case {"raised": text}:
                 self._arbiter.lost(rank, f"failed with {text}")
 

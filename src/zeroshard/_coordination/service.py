@@ -97,6 +97,8 @@ class Service:
                 self._say_where()
             case {"release": number}:
                 self._clients.pop(number).release()
+            case {"cleared": [number, turn]}:
+                self._clients[number].all_cleared(turn)
             case {"warn": text}:
                 _log.warning("%s", text)
             case {"fail": text}:

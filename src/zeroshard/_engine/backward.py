@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from zeroshard._coordination import Coordinator
+from zeroshard._engine.collector import Collector
 from zeroshard._engine.exchange import Exchange
 from zeroshard._engine.modes import plain
 from zeroshard._engine.registry import engine_of
 from zeroshard._engine.settling import settled_meeting
-from zeroshard._errors import RankError, UnsupportedError
+from zeroshard._errors import RankError, UnsupportedError, ZeroShardError
 from zeroshard._storage import reuse_heap, spare_heap, trim_large_heap
 from zeroshard._torch_private import after_backward, has_accumulation_hooks, in_backward, never_compiled, will_run
 
@@ -68,10 +69,11 @@ class _Pass:
 
     def take(self, member: "Member", gradient: Tensor | None) -> None:
         unit = member.unit
-        awaited = self.enter(unit)
+        awaited = self.awaited.get(unit) or self.enter(unit)
         self._reached.add(unit)
         if gradient is not None:
-            unit.gradient.add(member, gradient)
+            unit.gradient.used.add(member.index)
+            unit.gradient.collector.add(member, gradient)
         awaited.discard(member)
         if not awaited:
             self._complete(unit)
@@ -83,8 +85,11 @@ class _Pass:
 
     def _complete(self, unit: "Unit") -> None:
         del self.awaited[unit]
+        unit.engine.cache.let_go(unit)
         if unit.engine.syncing or unit.engine.config.stage > 1:
             unit.engine.exchange.reduce(unit)
+        else:
+            unit.gradient.collector.flush()
         if unit.engine.tends_heap and unit.engine.offloaded:
             trim_large_heap()
 
@@ -115,10 +120,11 @@ def watch(member: "Member") -> None:
     member.accumulator.register_prehook(functools.partial(_capture, weak))
 
 
-def slot(member: "Member") -> tuple[Tensor, bool, float]:
-    """`Gradient.slot`, for a node of the running pass. The member's accumulator must be yet to run."""
+def collector_for(member: "Member") -> Collector:
+    """Where a node of the running pass puts a gradient of the member, whose accumulator must be yet to run."""
     _running_pass().enter(member.unit)
-    return member.unit.gradient.slot(member)
+    member.unit.gradient.used.add(member.index)
+    return member.unit.gradient.collector
 
 
 def recover() -> None:
@@ -126,6 +132,9 @@ def recover() -> None:
     current = _Pass.current
     if current is not None and current.abandoned:
         current.close()
+        with plain(), suppress(ZeroShardError):
+            for unit in current.awaited:
+                unit.gradient.collector.flush()
         for coordinator in {engine.coordinator for engine in current.engines}:
             with suppress(RankError):  # it stays, and the next call raises it
                 coordinator.await_deputy()  # or this pass could add to gradients that the user has zeroed since

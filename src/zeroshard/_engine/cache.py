@@ -72,6 +72,10 @@ class Cache:
             self._other = (what, unit), buffer
         return self._other[1]
 
+    def let_go(self, unit: "Unit") -> None:
+        """Backward is done with the unit."""
+        self._held.pop(unit, None)
+
     def rest(self) -> None:
         """Let go of everything."""
         self._abandon(set(self._coming))

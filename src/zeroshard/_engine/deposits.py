@@ -107,8 +107,7 @@ class _Product(torch.autograd.Function):
                 of_inputs = rows.mm(weight.t() if context.flipped else weight).view(inputs.shape)
             left, right = (columns.t(), rows) if context.flipped else (rows.t(), columns)
             if (member := _depositor(context)) is not None:
-                target, filled, share = backward.slot(member)
-                target.addmm_(left, right, beta=int(filled), alpha=share)
+                backward.collector_for(member).add_product(member, left, right)
             elif will_need(context.next_functions[1][0]):
                 of_weight = left.mm(right)
             if context.needs_input_grad[4]:
@@ -138,8 +137,7 @@ class _Lookup(torch.autograd.Function):
             rows = rows.masked_fill((indices == context.padding)[:, None], 0)
         if (member := _depositor(context)) is None:
             return None, None, rows.new_zeros(context.shape).index_add(0, indices, rows), None
-        target, filled, share = backward.slot(member)
-        (target if filled else target.zero_()).index_add_(0, indices, rows, alpha=share)
+        backward.collector_for(member).add_rows(member, indices, rows)
         return None, None, None, None
 
 

@@ -21,6 +21,7 @@ from zeroshard._engine.optimizer_state import OptimizerState
 from zeroshard._engine.registry import MEMBERS
 from zeroshard._engine.settling import settled_meeting
 from zeroshard._engine.unit import Member, Unit
+from zeroshard._engine.vacancy import Vacancy
 from zeroshard._errors import UnsupportedError
 from zeroshard._plan import Scope
 from zeroshard._storage import Place, Pool, Trimmer, trim_heap
@@ -64,6 +65,7 @@ class Engine:
         self.lease: weakref.ref[Lease] | None = None
         self.buffers = Buffers(model, self.coordinator.group, self.device)
         self.downloads = Downloads(self.device, self.offloaded)
+        self.vacancy = Vacancy(self)
         self.exchange = Exchange(self, reducer)
         self.cache = Cache(self)
 

@@ -40,6 +40,8 @@ class Exchange:
         self._reductions: deque[tuple[Unit, Pending]] = deque()  # only the user's thread touches it
         self._seeds = (0, 0)  # the engine's step, and how many seeds were drawn in it
         self._fenced = True
+        # Within a host the CPU does the transfer, so a further buffer would keep no link busy.
+        self._warm_up_steps = 0 if self.any_thread and self._transport.peers.one_host else _WARM_UP_STEPS
         self._transport.pool.relieve = self._relieve
 
     def gather(self, source: list[Any], what: str, *, ahead: bool = False) -> Callable[[], Tensor]:
@@ -149,6 +151,9 @@ class Exchange:
             with plain():
                 self.side.serve(verdict)
 
+    def all_cleared(self, turn: int) -> None:
+        self.engine.vacancy.all_cleared(turn)
+
     def release(self) -> None:
         self.engine.release()
 
@@ -167,8 +172,8 @@ class Exchange:
         if not self.any_thread:  # only now, since this rank may have joined others' reductions during its vote
             self._limit(self._overlap.max_pending_syncs - 1)
         transfer = self._transfer(verdict, unit.layout.cuts, unit.kind.reduce)
-        deliver = unit.gradient.receiver(giving=buffer is not None)
-        return self._reducer.reduce(transfer, buffer, deliver, self.next_seed())
+        deliver, landing = unit.gradient.receiver(giving=buffer is not None)
+        return self._reducer.reduce(transfer, buffer, deliver, self.next_seed(), landing)
 
     def _transfer(self, verdict: Verdict, cuts: Sequence[int], dtype: torch.dtype) -> Transfer:
         return Transfer(cuts, dtype, self.side.askers(verdict), tag_of(verdict.key))
@@ -185,7 +190,7 @@ class Exchange:
         """The pool is short of a buffer. It grows to what the link needs while warming up; after that we wait."""
         if self._coordinator.on_deputy or not self._reductions:
             return False
-        if self._reductions[0][1].done() or self.engine.warm_steps >= _WARM_UP_STEPS:
+        if self._reductions[0][1].done() or self.engine.warm_steps >= self._warm_up_steps:
             self._finish_oldest()
             return True
         return False

@@ -1,4 +1,4 @@
-"""One unit's gradient on one rank: what backward has produced here, and this rank's range of the sum."""
+"""One unit's gradient on one rank: what `.grad` shows, and this rank's range of the sum behind it."""
 
 import sys
 import threading
@@ -8,51 +8,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from zeroshard._engine.collector import Collector
 from zeroshard._engine.standin import Source, StandIn
+from zeroshard._engine.sums import Sum
 from zeroshard._storage import Place, carve
-from zeroshard._transport import Deliver, sum_into
+from zeroshard._transport import Deliver
 
 if TYPE_CHECKING:
     from zeroshard._engine.unit import Member, Unit
 
 _UNSHARED = [object()]  # to see what count of references a list's item has when nothing else refers to it
-
-
-class Sum:
-    """A running sum, laid out like the shard. Clearing a member only marks it: its owner may still be read from."""
-
-    def __init__(self, members: "list[Member]", tensor: Tensor, place: Place) -> None:
-        self.tensor = tensor
-        self.place = place
-        self.stale = set(range(len(members)))  # members that count as zero, whatever their memory holds
-        self._members = members
-
-    @property
-    def empty(self) -> bool:
-        return len(self.stale) == len(self._members)
-
-    def receiver(self) -> Deliver:
-        """What adds the next reduction. Receivers must be called in the order in which they were made."""
-        add, stale, self.stale = not self.empty, self.stale, set()
-
-        def deliver(parts: list[Tensor]) -> None:
-            with self.place.using(self.tensor, write=True):
-                self._zero(stale if add else set())
-                sum_into(self.tensor, parts, add=add)
-
-        return deliver
-
-    def values(self) -> Tensor:
-        """The tensor, with real zeros. Only inside a meeting."""
-        if self.stale:
-            with self.place.using(self.tensor, write=True):
-                self.tensor.zero_() if self.empty else self._zero(self.stale)
-            self.stale = set()
-        return self.tensor
-
-    def _zero(self, indices: set[int]) -> None:
-        for index in indices:
-            self._members[index].in_shard(self.tensor).zero_()
 
 
 class Gradient:
@@ -62,7 +27,7 @@ class Gradient:
         self.unit = unit
         self.total: Sum | None = None  # this rank's range of the mean over the ranks
         self.whole: Tensor | None = None  # stage 1's flat buffer; `total` lies inside it unless it is offloaded
-        self.local: Tensor | None = None  # the flat buffer, while it holds gradients of this rank that are not sent
+        self.collector = Collector(unit, self._open)
         self.present: set[int] = set()  # members whose `.grad` is not None on any rank, as of the last settling
         self.used: set[int] = set()  # members that this rank has had a gradient for since then
         self.unsettled = False
@@ -70,17 +35,10 @@ class Gradient:
         self._reductions = 0
         self.stand_ins: list[StandIn | None] = [None] * len(unit.members)
         self._last: list[StandIn | None] = [None] * len(unit.members)
-        self._filled: set[int] = set()  # members with values in `local`
         self._assigned: dict[int, Tensor] = {}  # what the user put in `.grad`; it counts as this rank's gradient
-        self._carried: Sum | None = None  # what belongs in `total` while `local` is using its memory
+        self._carried: Sum | None = None  # what belongs in `total` while the collector is using its memory
         self._joined: Sum | None = None  # likewise, the reductions that this rank gave nothing to
         self._inbox: Sum | None = None  # on the host: what came over the side path
-        # Scaling on the way into the buffer is free, and keeps a sum in half precision from overflowing. Only a
-        # stage 1 buffer that is narrower than the sum is scaled later. A tensor is quicker to pass than a number.
-        later = unit.engine.config.stage == 1 and unit.kind.gradient != unit.kind.reduce
-        self._share = 1.0 if later else 1 / unit.engine.transport.peers.size
-        wide = torch.promote_types(unit.kind.reduce, torch.float32)
-        self._share_tensor = torch.tensor(self._share, dtype=wide, device="cpu")
         self._lock = threading.RLock()  # against the service thread and the deputy
 
     @property
@@ -109,7 +67,7 @@ class Gradient:
     def zero(self, member: "Member") -> None:
         with self._lock:
             self.discarded = self._reductions
-            self._filled.discard(member.index)
+            self.collector.discard(member)
             self._assigned.pop(member.index, None)
             for running in (self.total, self._carried, self._joined, self._inbox):
                 if running is not None:
@@ -127,58 +85,29 @@ class Gradient:
                 if member.parameter.requires_grad:
                     self._show(member)
 
-    def add(self, member: "Member", values: Tensor) -> None:
-        """Add a gradient of this rank's."""
-        if values.layout != torch.strided:
-            values = values.to_dense()
-        target, filled, share = self.slot(member)
-        if filled:
-            target.add_(values, alpha=share)
-        elif values.dtype == target.dtype:
-            torch.mul(values, self._share_tensor, out=target)
-        else:
-            target.copy_(values).mul_(self._share_tensor)
-
-    def slot(self, member: "Member") -> tuple[Tensor, bool, float]:
-        """Where a gradient of this rank's must go, whether to add it there or overwrite, and what to scale it by."""
-        local = self.local if self.local is not None else self._open()
-        filled = member.index in self._filled
-        self._filled.add(member.index)
-        self.used.add(member.index)
-        return local.as_strided(member.shape, member.strides, member.entry.offset), filled, self._share
-
     def seal(self) -> Tensor | None:
-        """The flat buffer to reduce, if this rank has anything to give. Further gradients go to another."""
+        """`Collector.seal`, with what the user has assigned."""
         while self._assigned:
             index, values = self._assigned.popitem()
-            self.add(self.unit.members[index], values.whole() if isinstance(values, StandIn) else values.detach())
-        local, filled, self.local, self._filled = self.local, self._filled, None, set()
-        if local is None or not filled:
-            return None
-        end = 0
-        for member in self.unit.members:
-            if member.index in filled:
-                if member.entry.offset > end:
-                    local[end : member.entry.offset].zero_()
-                end = member.entry.offset + member.numel
-        if end < self.unit.size:
-            local[end:].zero_()
-        if local.dtype == self.unit.kind.reduce:
-            return local
-        transport = self.unit.engine.transport
-        return transport.pool.take(self.unit.size, self.unit.kind.reduce).copy_(local).div_(transport.peers.size)
+            values = values.whole() if isinstance(values, StandIn) else values.detach()
+            self.collector.add(self.unit.members[index], values)
+            self.collector.flush()
+            self.used.add(index)
+        return self.collector.seal()
 
-    def receiver(self, *, giving: bool) -> Deliver:
-        """What adds this rank's range of a reduction that is being launched."""
+    def receiver(self, *, giving: bool) -> tuple[Deliver, Tensor | None]:
+        """What adds this rank's range of a reduction that is being launched, and where a part of it may land."""
         with self._lock:
             if not giving:
                 self.begin()
             self._reductions += 1
             if giving or not self.in_place:
-                return self._total().receiver()
+                total = self._total()
+                free = total.empty and not (self.in_place or total.place.offloaded)
+                return total.receiver(), total.tensor if free and total.tensor.dtype == self.unit.kind.reduce else None
             # Backward may be filling the memory of `total`. Whether it has begun to depends on timing; a sum must not.
             self._joined = self._joined or self._spare_sum()
-            return self._joined.receiver()
+            return self._joined.receiver(), None
 
     def receive_aside(self, parts: Callable[[], list[Tensor]], count: int) -> None:
         """On the service thread: add `count` results of `parts` to the inbox."""
@@ -209,6 +138,12 @@ class Gradient:
                 member.parameter.grad = self.stand_ins[index] = None
         return total
 
+    def vacate(self) -> None:
+        """On the service thread, when all ranks have cleared it."""
+        with self._lock:
+            if self.total is not None and not (self.unsettled or self.present):
+                self.total.vacate()
+
     def _show(self, member: "Member") -> None:
         if self.stand_ins[member.index] is None:
             member.parameter.grad = self.stand_ins[member.index] = self._fresh(member)
@@ -226,8 +161,7 @@ class Gradient:
     def _open(self) -> Tensor:
         unit, exchange = self.unit, self.unit.engine.exchange
         if unit.engine.config.stage > 1:
-            self.local = exchange.staging(unit)
-            return self.local
+            return exchange.staging(unit)
         with self._lock:
             total = self._total()
         exchange.reclaim(unit)
@@ -236,8 +170,7 @@ class Gradient:
             self._carried.receiver()([total.values()])
             total.stale = set(range(len(unit.members)))
         assert self.whole is not None
-        self.local = self.whole
-        return self.local
+        return self.whole
 
     def _total(self) -> Sum:
         if self.total is None:

@@ -86,7 +86,7 @@ class Lender:
 
     def _twins(self, members: list[Member], flats: dict[Unit, Tensor]) -> dict[Member, Tensor]:
         def cut(member: Member) -> Tensor:
-            return flats[member.unit].as_strided(member.shape, member.strides, member.entry.offset).detach()
+            return flats[member.unit].as_strided(member.shape, member.strides, member.offset).detach()
 
         trainable = [member for member in members if member.parameter.requires_grad]
         twins: dict[Member, Tensor] = {}

@@ -24,6 +24,8 @@ def wrap_forward(engine: Engine, site: Site, recompute: bool) -> Callable[..., A
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(args: tuple[Any, ...]) -> Any:
         backward.recover()
+        if engine.vacancy.due and torch.is_grad_enabled():
+            engine.vacancy.report()
         if engine.tends_heap and args and type(args[0]) is torch.Tensor and not args[0].is_nested:
             engine.trimmer.shapes.add(args[0].shape)
         if first:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from zeroshard._coordination import Meeting, reports
-from zeroshard._engine.gradient import Sum
 from zeroshard._engine.modes import plain
+from zeroshard._engine.sums import Sum
 from zeroshard._errors import RankError
 from zeroshard._torch_private import label
 from zeroshard._transport import Pending, tag_of
@@ -80,6 +80,8 @@ def _settle(engine: "Engine", usage: list[dict[str, str]]) -> None:
     # A rank can be unsettled without having said so: it may have served a reduction while it waited here.
     units = [engine.units[index] for index in sorted({int(index) for ranks in distinct for index in ranks})]
     averaging: deque[tuple[Sum, Pending]] = deque()
+    if units:
+        engine.vacancy.settling()
     for unit in units:
         masks = {ranks.get(str(unit.index), "0") for ranks in distinct}
         used = set().union(*map(from_mask, masks))

@@ -200,6 +200,7 @@ class Stepper:
         engine.used -= groups.keys()
         engine.steps += 1
         engine.warm_steps += 1
+        engine.vacancy.due = True
         if engine.tends_heap:
             engine.trimmer.after_step()
 

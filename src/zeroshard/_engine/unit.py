@@ -27,7 +27,7 @@ class Member:
         self.index = index
         self.entry = entry
         self.parameter = parameter
-        self.name, self.shape, self.numel = entry.name, entry.shape, entry.numel
+        self.name, self.shape, self.numel, self.offset = entry.name, entry.shape, entry.numel, entry.offset
         self.strides = torch.empty(entry.shape, device="meta").stride()
         self.start, self.stop = unit.layout.owned(entry, unit.rank)  # in the flattened parameter
         self.accumulator: Any = None  # autograd's node for it; the parameter itself refers to that only weakly
@@ -49,7 +49,7 @@ class Member:
 
     def in_whole(self, whole: Tensor) -> Tensor:
         """All of it, in its shape, over the memory of a tensor that is laid out like the unit's flat buffer."""
-        return carve(whole, self.entry.offset, self.shape)
+        return carve(whole, self.offset, self.shape)
 
     def part_of(self, full: Tensor) -> Tensor:
         """This rank's part, flat, of a tensor with the parameter's shape."""
@@ -123,7 +123,7 @@ class Unit:
             return
         base, itemsize = self.whole.data_ptr(), self.whole.itemsize
         for member in self.members:
-            if member.parameter.data_ptr() != base + member.entry.offset * itemsize and member.numel:
+            if member.parameter.data_ptr() != base + member.offset * itemsize and member.numel:
                 self._reattach(member, self.whole)
         own = self.whole[self.start : self.stop]
         if own.data_ptr() != self.shard.data_ptr():

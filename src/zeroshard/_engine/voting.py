@@ -1,7 +1,7 @@
 """The vote before a transfer, and which thread waits for it.
 
-On an accelerator the user's thread votes and launches, as NCCL needs, and the host's lead over the device hides the wait.
-A CPU has no such lead, so there the deputy votes and transfers, and no rank stops for a slower one at each unit.
+On an accelerator the user's thread votes and launches, as NCCL needs, and the host's lead over the device hides the
+wait. A CPU has no such lead, so there the deputy votes and transfers, and no rank stops for a slower one at each unit.
 """
 
 import math

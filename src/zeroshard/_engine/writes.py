@@ -141,7 +141,7 @@ def _cut(operand: Tensor, member: "Member") -> Tensor:
 
 def _span(member: "Member") -> tuple[Any, ...]:
     """Equal for two members only if every rank owns the same part of both, so that all ranks take one path."""
-    cuts, offset = member.unit.layout.cuts, member.entry.offset
+    cuts, offset = member.unit.layout.cuts, member.offset
     return (
         member.shape,
         member.unit.engine.transport.peers.members,

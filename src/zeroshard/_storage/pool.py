@@ -35,13 +35,13 @@ class Pool:
         self.relieve: Callable[[], bool] = lambda: False
         self._allocate = allocate
         # On an accelerator the caching allocator is the pool already.
-        self._retain = retain and device.type == "cpu"
+        self.retains = retain and device.type == "cpu"
         self._blocks: list[_Block] = []
         self._lock = threading.RLock()
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         """An uninitialised flat tensor."""
-        if not self._retain or numel == 0:
+        if not self.retains or numel == 0:
             self.allocations += numel > 0
             return self._allocate(numel, dtype)
         nbytes = numel * dtype.itemsize

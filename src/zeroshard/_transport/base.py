@@ -54,6 +54,10 @@ class Peers:
     def size(self) -> int:
         return len(self.members)
 
+    @property
+    def one_host(self) -> bool:
+        return len({self.coordinator.hosts[member] for member in self.members}) == 1
+
 
 @dataclass(frozen=True)
 class Transfer:
@@ -96,8 +100,11 @@ class Transport(ABC):
     def scatter(self, transfer: Transfer, buffer: Tensor | None, deliver: Deliver) -> Pending:
         """Hand each rank its range of every asker's `buffer`: its own first, then by rank."""
 
-    def reduce(self, transfer: Transfer, buffer: Tensor | None, deliver: Deliver) -> Pending:
-        """As `scatter`, but parts may arrive already summed, and `buffer` may be overwritten."""
+    def reduce(self, transfer: Transfer, buffer: Tensor | None, deliver: Deliver, landing: Tensor | None) -> Pending:
+        """As `scatter`, but parts may arrive already summed, and `buffer` may be overwritten.
+
+        `landing` is memory like this rank's range, in which a part may arrive.
+        """
         return self.scatter(transfer, buffer, deliver)
 
     def _others(self, ranks: Sequence[int] | None = None) -> list[int]:
@@ -127,7 +134,7 @@ def ranges(buffer: Tensor, cuts: Sequence[int]) -> tuple[Tensor, ...]:
 def sum_into(target: Tensor, parts: list[Tensor], *, add: bool) -> None:
     """Set `target` to the sum of `parts`, or add that sum to it: the same bits wherever `target` rests.
 
-    The first of several parts may be overwritten, and may be `target` itself.
+    The first of several parts may be overwritten. Without `add`, one of the parts may be `target` itself.
     """
     total, *rest = parts
     if rest:

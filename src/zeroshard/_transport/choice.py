@@ -23,15 +23,13 @@ def open_transport(peers: Peers, device: torch.device, wanted: str, *, capacity:
 
     `capacity` bounds the bytes that one rank will ever hold in the transport's memory.
     """
-    coordinator = peers.coordinator
     if wanted != "network" and peers.size == 1:
         return LoneTransport(peers, device, retain=retain)
     if wanted != "network" and device.type == "cpu":
-        one_host = len({coordinator.hosts[member] for member in peers.members}) == 1
-        transport, obstacle = _share_memory(peers, one_host, capacity, retain)
+        transport, obstacle = _share_memory(peers, capacity, retain)
         if transport is not None:
             return transport
-        if peers.rank == 0 and (one_host or wanted == "shared_memory"):
+        if peers.rank == 0 and (peers.one_host or wanted == "shared_memory"):
             _log.warning("Shared memory cannot be had, so the ranks use the network: %s.", obstacle)
     return over_network(peers, device, retain=retain)
 
@@ -59,12 +57,12 @@ def process_group(coordinator: Coordinator, members: tuple[int, ...]) -> dist.Pr
     return group
 
 
-def _share_memory(peers: Peers, one_host: bool, capacity: int, retain: bool) -> tuple[Transport | None, str]:
+def _share_memory(peers: Peers, capacity: int, retain: bool) -> tuple[Transport | None, str]:
     """The transport if every member can map every other's memory, else the first obstacle."""
-    segment, obstacle = None, "" if one_host else "they are on different hosts"
+    segment, obstacle = None, "" if peers.one_host else "they are on different hosts"
     neighbours: list[Neighbour] = []
     try:
-        segment = Segment(capacity) if one_host else None
+        segment = Segment(capacity) if peers.one_host else None
     except (OSError, AttributeError, StorageError) as error:  # only Linux has memfd_create
         obstacle = str(error)
     cards = peers.coordinator.meet("shard()", segment and segment.card, timeout=peers.timeout)

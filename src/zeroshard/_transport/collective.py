@@ -43,7 +43,7 @@ class CollectiveTransport(Transport):
         self.bytes_sent += own.nbytes * (self.peers.size - 1)
         return self._pending(works, whole, lambda: None)
 
-    def reduce(self, transfer: Transfer, buffer: Tensor | None, deliver: Deliver) -> Pending:
+    def reduce(self, transfer: Transfer, buffer: Tensor | None, deliver: Deliver, landing: Tensor | None) -> Pending:
         whole = self.pool.take(transfer.cuts[-1], transfer.dtype).zero_() if buffer is None else buffer
         parts = ranges(whole, transfer.cuts)
         own = parts[self.rank]

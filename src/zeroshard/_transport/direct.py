@@ -21,10 +21,14 @@ class DirectTransport(Transport):
         return self._start(transfer, sends, receives, lambda: None)
 
     def scatter(self, transfer: Transfer, buffer: Tensor | None, deliver: Deliver) -> Pending:
+        return self.reduce(transfer, buffer, deliver, None)
+
+    def reduce(self, transfer: Transfer, buffer: Tensor | None, deliver: Deliver, landing: Tensor | None) -> Pending:
         numel = transfer.cuts[self.rank + 1] - transfer.cuts[self.rank]
         givers = sorted(self._others(transfer.askers))
-        inbox = self.pool.take(numel * len(givers), transfer.dtype).view(len(givers), numel)
-        parts, sends = list(inbox), []
+        parts, sends = [landing] if givers and landing is not None else [], []
+        more = len(givers) - len(parts)
+        parts += self.pool.take(numel * more, transfer.dtype).view(more, numel)
         receives = list(zip(givers, parts, strict=True))
         if buffer is not None:
             outgoing = ranges(buffer, transfer.cuts)

@@ -17,10 +17,12 @@ class Reducer:
         self.compressed = bits is not None and transport.name == "network"
         self._compressor = Compressor(bits or 8, transport.device)
 
-    def reduce(self, transfer: Transfer, buffer: Tensor | None, deliver: Deliver, seed: int) -> Pending:
+    def reduce(
+        self, transfer: Transfer, buffer: Tensor | None, deliver: Deliver, seed: int, landing: Tensor | None = None
+    ) -> Pending:
         """As `Transport.reduce`. `seed` decides the rounding."""
         if not self._compresses(transfer.dtype):
-            return self.transport.reduce(transfer, buffer, deliver)
+            return self.transport.reduce(transfer, buffer, deliver, landing)
         rank, pool, compressor = self.transport.rank, self.transport.pool, self._compressor
         coded_transfer = self._coded(transfer)
         total = pool.take(transfer.cuts[rank + 1] - transfer.cuts[rank], torch.float32)
