@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from zeroshard import _torch_private as private
 
@@ -92,3 +94,29 @@ def test_a_scaler_that_has_seen_no_loss_can_be_given_its_scale():
     private.ensure_scale(scaler)
     scaler.unscale_(torch.optim.SGD([parameter]))
     assert parameter.grad.tolist() == [2]
+
+
+def test_a_pass_knows_what_it_will_do_with_a_gradient():
+    weight, other, seen = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
+    node, loss = torch.autograd.graph.get_gradient_edge(weight).node, weight * other
+    loss.register_hook(lambda _: seen.append(tuple(private.will_reach(node, if_returned=r) for r in (False, True))))
+    torch.autograd.grad(loss, weight, retain_graph=True)
+    torch.autograd.grad(loss, other, retain_graph=True)
+    loss.backward()
+    assert seen == [(False, True), (False, False), (True, True)]
+
+
+def test_both_kinds_of_hook_count_as_watching_a_gradient():
+    tensors = [torch.ones(1, requires_grad=True) for _ in range(3)]
+    tensors[1].register_hook(print)
+    tensors[2].register_post_accumulate_grad_hook(print)
+    assert list(map(private.gradient_is_watched, tensors)) == [False, True, True]
+
+
+def test_casts_transforms_and_modes_are_not_plain_autograd():
+    seen = [private.in_plain_autograd()]
+    for context in (torch.no_grad(), torch.autocast("cpu"), forward_ad.dual_level(), FlopCounterMode(display=False)):
+        with context:
+            seen.append(private.in_plain_autograd())
+    torch.vmap(lambda x: seen.append(private.in_plain_autograd()) or x)(torch.ones(1))
+    assert seen == [True] + [False] * 5

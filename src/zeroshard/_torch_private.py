@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -74,9 +75,9 @@ def has_accumulation_hooks(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
 
-def gradient_is_watched(tensor: Tensor) -> bool:
-    """Whether the user has asked to see the tensor's gradient during backward, by a hook or `retain_grad()`."""
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks or tensor.retains_grad)
+def gradient_is_watched(parameter: Tensor) -> bool:
+    """Whether the user has asked, by a hook, to see the parameter's gradient during backward."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def in_plain_autograd() -> bool:
@@ -118,18 +119,12 @@ def will_run(node: torch.autograd.graph.Node) -> bool:
     return bool(torch._C._will_engine_execute_node(node))
 
 
-def will_accumulate(accumulator: torch.autograd.graph.Node) -> bool:
+def will_reach(node: torch.autograd.graph.Node, *, if_returned: bool) -> bool:
     """As `will_run`, which raises for a parameter whose gradient `autograd.grad` is to return."""
-    with suppress(RuntimeError):
-        return will_run(accumulator)
-    return False
-
-
-def will_need(node: torch.autograd.graph.Node) -> bool:
-    """Whether the running pass needs the gradient that flows to `node`, be it to run it or to return that gradient."""
-    with suppress(RuntimeError):
+    try:
         return will_run(node)
-    return True
+    except RuntimeError:
+        return if_returned
 
 
 def run_when_ready(node: Any) -> None:
@@ -162,23 +157,29 @@ def _after_node(node: torch.autograd.graph.Node, callback: Callable[[], None]) -
     handle = node.register_hook(once)
 
 
-def saved_tensors_are_hooked() -> bool:
+def saved_tensors_are_hooked(own_pack: object = None) -> bool:
     """Whether saved-tensor hooks are taken (they do not nest, so ours would hide checkpointing's) or forbidden."""
     autograd: Any = torch._C._autograd
-    return autograd._top_saved_tensors_default_hooks(True) is not None or not autograd._saved_tensors_hooks_is_enabled()
+    hooks = autograd._top_saved_tensors_default_hooks(True)
+    return (hooks is not None and hooks[0] is not own_pack) or not autograd._saved_tensors_hooks_is_enabled()
 
 
 def collective_counts() -> dict[str, int]:
-    """For each process group of this rank, how many collectives it has issued. Safe from any thread."""
+    """How many collectives this rank has issued, by "group/backend". Safe from any thread."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     counts = {}
     for group in groups:
         for device in group._device_types:
             with suppress(RuntimeError):  # some backends, such as MPI, keep no count
-                counts[f"{group.group_name}/{device.type}"] = group._get_backend(
-                    device
-                )._get_sequence_number_for_group()
+                backend = group._get_backend(device)
+                counts[f"{group.group_name}/{backend.name()}"] = backend._get_sequence_number_for_group()
     return counts
+
+
+def abort_groups() -> None:
+    """End the collectives of all groups, for which destroying them would wait. No public call lists the groups."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        group.abort()
 
 
 def is_destroyed(group: dist.ProcessGroup) -> bool:
@@ -189,6 +190,17 @@ def is_destroyed(group: dist.ProcessGroup) -> bool:
 def serves_cpu(group: dist.ProcessGroup) -> bool:
     """Whether the group has a backend for CPU tensors. One of NCCL alone has not."""
     return torch.device("cpu") in group._device_types
+
+
+def gloo_beside(group: dist.ProcessGroup, store: Any, timeout: timedelta) -> Any:
+    """An unlisted gloo group of the same ranks. It shares the polling thread of `group`'s, which wakes every 10 ms."""
+    gloo: Any = dist.ProcessGroupGloo
+    backend: Any = group._get_backend(torch.device("cpu")) if serves_cpu(group) else None
+    if not isinstance(backend, gloo):
+        return gloo(store, group.rank(), group.size(), timeout)
+    options = gloo._Options()
+    options._timeout, options._devices = timeout, backend.options._devices
+    return gloo(store, group.rank(), group.size(), options)
 
 
 def store_of(group: dist.ProcessGroup) -> Any:

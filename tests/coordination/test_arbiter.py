@@ -1,5 +1,7 @@
 """The arbiter's rules, with no processes and no clock."""
 
+import itertools
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -203,6 +205,33 @@ def test_a_collective_that_an_ended_rank_will_never_join_is_a_deadlock():
     table.wait(2)
     assert table.failure.startswith("Deadlock: rank 11")
     assert "train.py:7" in table.failure
+
+
+def test_a_collective_that_nccl_has_only_enqueued_is_a_deadlock_once_another_rank_is_at_a_meeting():
+    for backend, ask in itertools.product(("nccl", "gloo"), (Ask.MEET, Ask.REDUCE)):
+        table = Table(2)
+        table.arbiter.want(0, Want(Ask.MEET, [0, 1], "in step()", counts={f"0/{backend}": 0}), 0)
+        table.arbiter.want(1, Want(ask, [0, 1], "further on", counts={f"0/{backend}": 1}), 0)
+        assert bool(table.wait(0)) == (backend == "gloo")  # it counts sends too, which need not be equal
+        assert backend == "gloo" or table.failure.startswith("Deadlock: rank 11")
+
+
+def test_ranks_that_arrive_in_step_wait_for_the_last_and_any_other_want_is_looked_at_soon():
+    table = Table(3)
+    for rank, key, urgent in [(0, [0, 1], False), (1, [0, 2], True)]:
+        table.arbiter.want(rank, Want(Ask.REDUCE, key, ""), 0)
+        assert table.arbiter.urgent == urgent
+        assert table.arbiter.next_look(0) < 0.1
+    assert Table(2).arbiter.next_look(0) == float("inf")
+
+
+def test_gradients_count_as_cleared_when_all_ranks_have_reported_the_same_turn():
+    table = Table(2)
+    for rank, turn in [(0, 1), (0, 2), (1, 1)]:
+        table.arbiter.cleared(rank, 7, turn)
+    assert not table.told("cleared")
+    table.arbiter.cleared(1, 7, 2)
+    assert table.told("cleared") == [([0, 1], [7, 2])]
 
 
 def test_a_lost_rank_is_reported_once_to_both_threads_of_every_rank():

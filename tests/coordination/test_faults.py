@@ -12,7 +12,9 @@ import torch.distributed as dist
 from tests.coordination.crew import run_to_the_end
 from tests.models import WIDTH, Net, loss_of, train
 from tests.ranks import torchrun
+from zeroshard import RankError
 from zeroshard._coordination import arbiter, coordinator, service
+from zeroshard._engine import engine_of
 
 TEXT = "the dataset is on fire"
 
@@ -39,6 +41,9 @@ def one_rank_fails(job, victim, how, where):
 
     if where == "step":
         importlib.import_module("torch.optim.sgd").sgd = lambda *args, **kwargs: fail()
+    elif where == "transfer":  # on the deputy
+        for unit in engine_of(model).units if job.rank == victim else ():
+            unit.gradient.receiver = lambda giving: fail()
     elif where == "collective":
         fail()
         dist.barrier()
@@ -57,6 +62,8 @@ def one_rank_fails(job, victim, how, where):
         ("killed", "collective", 1, 3, 2, "network"),
         ("raises", "forward", 0, 3, 3, "shared_memory"),
         ("raises", "backward", 1, 2, 1, "network"),
+        ("raises", "transfer", 1, 2, 2, "shared_memory"),
+        ("raises", "transfer", 0, 2, 1, "network"),
         ("raises", "step", 1, 3, 3, "network"),
         ("raises", "step", 1, 2, 2, "network"),
         ("raises", "step", 0, 2, 2, "shared_memory"),
@@ -70,6 +77,26 @@ def test_when_a_rank_fails_the_others_name_it_and_exit(tmp_path, how, where, vic
         assert ending.status == 1
         assert f"Rank {victim} {'died' if how == 'killed' else 'failed'}" in ending.output
         assert how == "killed" or f"ValueError: {TEXT}" in ending.output
+
+
+def fails_between_launches(job, launches):
+    """As on NCCL, where the others do not wait for the rank that has missed a launch."""
+    engine, counts = engine_of(job.prepare(Net(3))[0]), {"0/nccl": 0}
+    coordinator.collective_counts = lambda: dict(counts)
+    with pytest.raises((ValueError, RankError), match=TEXT), engine.meeting("a test"):
+        with engine.coordinator.launching():
+            counts["0/nccl"] += launches[job.rank]
+        if job.rank == 1:
+            raise ValueError(TEXT)
+    with engine.meeting("the next call"):
+        print("went on", flush=True)
+
+
+@pytest.mark.parametrize("launches", [(1, 1), (2, 1)])
+def test_ranks_go_on_after_a_failure_in_a_meeting_only_if_none_has_missed_a_launch(tmp_path, launches):
+    for ending in run_to_the_end(tmp_path, 2, fails_between_launches, launches):
+        assert ("went on" in ending.output) == (ending.status == 0) == (launches == (1, 1))
+        assert ending.status == 0 or f"RankError: Rank 1 failed in a test with ValueError: {TEXT}" in ending.output
 
 
 def one_rank_sleeps(job, sleeper, frozen):

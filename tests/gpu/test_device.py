@@ -25,7 +25,7 @@ def _prepare(job, device, backend, make=None):
     model = Net().to(device)
     group = dist.new_group(backend=backend) if backend != "gloo" else None
     optimizer = (make or job.optimizer)(model.parameters())
-    return job.shard(model, optimizer, process_group=group, transport="network")
+    return job.shard(model, optimizer, process_group=group, transport=job.settings.get("transport", "network"))
 
 
 def _loss(job, model, device):
@@ -56,6 +56,14 @@ def _train(job, device, backend, make=None):
 def test_training_matches_the_reference(ranks, device, backend, size, stage, offload):
     setup = {"ranks": size, "stage": stage, "optimizer": "adamw"}
     compare(ranks, _train, setup, device, backend, memory={"cpu_offloading": offload}, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@stages
+@pytest.mark.parametrize("offload", [False, True])
+def test_one_rank_with_no_network_matches_the_reference(ranks, device, stage, offload):
+    setup = {"ranks": 1, "stage": stage, "optimizer": "adamw", "transport": "auto"}
+    compare(ranks, _train, setup, device, "gloo", memory={"cpu_offloading": offload}, tolerance=1e-4)
 
 
 @layouts

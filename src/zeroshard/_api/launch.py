@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from zeroshard._coordination import any_failure
 from zeroshard._errors import ConfigError
 from zeroshard._torch_private import serves_cpu
 
@@ -65,6 +66,6 @@ def join_group(group: dist.ProcessGroup | None, device: torch.device) -> dist.Pr
 
 
 def _leave_group() -> None:
-    """Not after an exception: destroying a group waits for its collectives, which may never end."""
-    if dist.is_initialized() and (sys.exception() or getattr(sys, "last_value", None)) is None:
+    """Not after a failure, even a caught one: destroying a group waits for its collectives, which may never end."""
+    if dist.is_initialized() and not (sys.exception() or getattr(sys, "last_value", None) or any_failure()):
         dist.destroy_process_group()

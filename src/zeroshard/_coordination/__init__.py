@@ -9,8 +9,19 @@ ahead    A rank that has issued a collective of the user's which another has not
 """
 
 from zeroshard._coordination import reports
-from zeroshard._coordination.coordinator import Client, Coordinator, Meeting, coordinator_for
+from zeroshard._coordination.coordinator import Client, Coordinator, Meeting, any_failure, coordinator_for
 from zeroshard._coordination.protocol import Ask, Verdict, Want
 from zeroshard._coordination.wire import Wire
 
-__all__ = ["Ask", "Client", "Coordinator", "Meeting", "Verdict", "Want", "Wire", "coordinator_for", "reports"]
+__all__ = [
+    "Ask",
+    "Client",
+    "Coordinator",
+    "Meeting",
+    "Verdict",
+    "Want",
+    "Wire",
+    "any_failure",
+    "coordinator_for",
+    "reports",
+]

@@ -1,18 +1,20 @@
 """The rules that turn the ranks' wants into verdicts. A pure state machine: no sockets, threads or clock."""
 
 import json
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from zeroshard._coordination import reports
-from zeroshard._coordination.protocol import Ask, Message, Sighting, Verdict, Want
+from zeroshard._coordination.protocol import Ask, Message, Sighting, Verdict, Want, enqueued
 
 Thread = Literal["main", "service"]
 Send = Callable[[Iterable[int], Thread, Message], None]
 
 _PROBE_SECS = 0.05  # an absent rank is asked where it is after this long, and then ever less often
+_HASTE_SECS = 0.01
 _STUCK_SECS = 5.0  # a rank that has been in a collective of the user's for this long is taken to be blocked in it
 _WARN_SECS = 60.0
 _WARNED_RANKS = 4
@@ -36,6 +38,8 @@ class Arbiter:
 
     def __init__(self, names: list[int], send: Send) -> None:
         self.over = False
+        self.urgent = False  # something has arrived that may need a verdict though some ranks are absent
+        self._in_step = True
         self._names = names
         self._send = send
         self._ranks = [_Rank() for _ in names]
@@ -53,7 +57,11 @@ class Arbiter:
         state.asked += 1
         state.since, state.counts, state.idle, state.in_collective_since = now, want.counts, False, None
         state.abandoned, state.where = want.abandoned, ""
+        first = next(iter(self._wanting.values()), want)
         self._wanting.setdefault(rank, want)
+        # Ranks that were in step a moment ago are most likely just arriving one after another.
+        arriving = self._in_step and want.ask in (Ask.REDUCE, Ask.MEET) and want.key == first.key
+        self.urgent |= not arriving
 
     def seen(self, rank: int, sighting: Sighting, now: float) -> None:
         """A service thread's answer to a probe. One that crossed a want of its rank is out of date."""
@@ -64,6 +72,7 @@ class Arbiter:
             state.in_collective_since = None
         elif state.in_collective_since is None or (sighting.counts, sighting.where) != (state.counts, state.where):
             state.in_collective_since = now
+        self.urgent = True
         state.counts, state.where, state.abandoned = sighting.counts, sighting.where, sighting.abandoned
 
     def dropped(self, rank: int, client: int) -> None:
@@ -92,12 +101,15 @@ class Arbiter:
         """Whether every rank wants something, so that a verdict needs no waiting."""
         return len(self._wanting) == len(self._all)
 
-    def next_look(self, now: float) -> float | None:
+    def next_look(self, now: float) -> float:
         """When to call `decide` again if nothing arrives. Each call takes time from rank 0's own work."""
-        return max(self._next_probe, now + _PROBE_SECS) if self._wanting else None
+        if self.urgent:
+            return now + _HASTE_SECS
+        return max(self._next_probe, now + _PROBE_SECS) if self._wanting else math.inf
 
     def decide(self, now: float) -> None:
         """Give every verdict that is due."""
+        self.urgent = False
         while not self.over and self._wanting and self._decide_one(now):
             self._progress, self._next_probe, self._warned = now, now, False
         if not self.over and self._wanting:
@@ -108,6 +120,11 @@ class Arbiter:
         promised: dict[int, Want] = {}
         for rank, want in self._wanting.items():
             (promised if want.promised else by_ask[want.ask])[rank] = want
+        met = enqueued(self._least(by_ask[Ask.MEET]))
+        ahead = [rank for rank in self._wanting if self._exceeds(rank, met)] if met else []
+        if ahead and not any(want.failed for want in self._wanting.values()):
+            self._deadlock(ahead, reports.MISMATCH)  # a launch inside the meeting would be paired with theirs
+            return False
         if fetches := by_ask[Ask.FETCH]:
             return self._transfer(fetches, min(fetches), together=False)
         if by_ask[Ask.GATHER]:
@@ -215,10 +232,8 @@ class Arbiter:
         stuck = self._stuck(now)
         late = f"Waited {waited:.0f} s for {self._name(absent)}."
         if stuck and not any(want.ask == Ask.REDUCE and not want.promised for want in waiting.values()):
-            headline = f"Deadlock: {self._name(stuck)} went on to a collective that the others cannot reach."
             promised = any(want.promised for want in waiting.values())
-            remedy = reports.BROKEN_PROMISE if promised else reports.MISMATCH
-            self._fail(reports.report(headline, self._activities(), remedy))
+            self._deadlock(stuck, reports.BROKEN_PROMISE if promised else reports.MISMATCH)
         elif overdue := [rank for rank, want in waiting.items() if waits[rank] > want.timeout]:
             if waiting[overdue[0]].failed:
                 self.lost(overdue[0], waiting[overdue[0]].doing)
@@ -236,8 +251,11 @@ class Arbiter:
             self._next_probe = now + 0.5
             self._send(self._absent(), "service", {"probe": True})
         if stuck := self._stuck(now):
-            headline = f"Deadlock: {self._name(stuck)} went on to a collective that the others cannot reach."
-            self._fail(reports.report(headline, self._activities()))
+            self._deadlock(stuck)
+
+    def _deadlock(self, ranks: list[int], remedy: str = "") -> None:
+        headline = f"Deadlock: {self._name(ranks)} went on to a collective that the others cannot reach."
+        self._fail(reports.report(headline, self._activities(), remedy))
 
     def _stuck(self, now: float) -> list[int]:
         since = {rank: self._ranks[rank].in_collective_since for rank in self._ahead(self._wanting)}
@@ -281,6 +299,7 @@ class Arbiter:
 
     def _answer(self, verdict: Verdict, to: Iterable[int]) -> bool:
         self._send(to, "main", {"verdict": vars(verdict)})
+        self._in_step = verdict.ranks is None
         for rank in self._all if verdict.ranks is None else verdict.ranks:
             wants = self._ranks[rank].wants
             wants.popleft()

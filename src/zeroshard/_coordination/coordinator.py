@@ -22,13 +22,13 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from zeroshard._coordination.hub import Hub, connect
-from zeroshard._coordination.protocol import Ask, Message, Sighting, Verdict, Want
+from zeroshard._coordination.protocol import Ask, Message, Sighting, Verdict, Want, enqueued
 from zeroshard._coordination.reports import LATE, users_line
 from zeroshard._coordination.service import Service
 from zeroshard._coordination.wire import Wire
 from zeroshard._coordination.worker import Worker
 from zeroshard._errors import RankError, ZeroShardError
-from zeroshard._torch_private import collective_counts, is_destroyed, store_of
+from zeroshard._torch_private import abort_groups, collective_counts, is_destroyed, store_of
 
 _POLL_SECS = 0.2
 _GRACE_SECS = 5.0
@@ -119,7 +119,7 @@ class Coordinator:
             self._service = Service(service, self.clients, self._progress)
             # Unlike atexit, this also runs in ranks that `multiprocessing` started, and never in their children.
             multiprocessing.util.Finalize(None, self._end, exitpriority=0)
-        self.wire = Wire(store, self.rank, self.size, self.blame)
+        self.wire = Wire(group, store, self.blame)
         self.rebase()
 
     @property
@@ -161,8 +161,18 @@ class Coordinator:
 
     def defer(self, want: Want, job: Callable[[], None]) -> Future[None]:
         """Have the deputy run `job`, which asks for `want`. The arbiter sees the wants that it would without one."""
+
+        def run() -> None:
+            try:
+                job()
+            except Exception as error:
+                # The others may be inside the transfer, while the user's thread waits for a later one.
+                if self._service is not None and not isinstance(error, RankError):
+                    self._service.send({"raised": _describe(error)})
+                raise
+
         self._stamp(want)
-        return self._deputy.submit(job)
+        return self._deputy.submit(run)
 
     def await_deputy(self) -> None:
         """Wait until it has nothing to do. A job's error is for whoever holds its future."""
@@ -222,12 +232,26 @@ class Coordinator:
                     patience = _GRACE_SECS if transfers else timeout
                     doing = f"failed in {call} with {text}"
                     self._meet(Want(Ask.MEET, [end], doing, patience, note=[text, None], failed=True))
+                    self._require_equal_launches(f"Rank {self.names[self.rank]} {doing}", timeout)
             raise
         endings = self.meet(end, [None, meeting.result], timeout=timeout)
         for rank, (failure, _) in enumerate(endings):
             if failure is not None:
-                raise RankError(f"Rank {self.names[rank]} failed in {call} with {failure}")
+                text = f"Rank {self.names[rank]} failed in {call} with {failure}"
+                self._require_equal_launches(text, timeout)
+                raise RankError(text)
         meeting.results = [result for _, result in endings]
+
+    def _require_equal_launches(self, failure: str, timeout: float) -> None:
+        """After a failure in a meeting. If a rank has missed a launch on the device, none may catch it and go on."""
+        note = enqueued(collective_counts())
+        everyones = self._meet(Want(Ask.MEET, ["a failure"], "after a failure", timeout, note=note, failed=True))
+        first: dict[str, int] = {}
+        if any(first.setdefault(group, count) != count for counts in everyones for group, count in counts.items()):
+            assert self._service is not None
+            self._service.fail(failure)
+            abort_groups()
+            self._service.check()
 
     def rebase(self) -> None:
         """Count the user's collectives from here. gloo counts sends too, which would leave ranks unequal for good.
@@ -332,9 +356,10 @@ class Coordinator:
             else:
                 # Another error, such as a broken connection's, may only follow from another rank's failure.
                 self._service.printed = "" if isinstance(error, ZeroShardError) else _describe(error)
-                self._channel.send({"raised": _describe(error)})
-            while "bye" not in self._receive(float("inf")):
-                pass
+                self._service.send({"raised": _describe(error)})
+            with self._lock:  # the deputy may be waiting for a verdict
+                while "bye" not in self._receive(math.inf):
+                    pass
             # It may still be freeing a model, and a thread that is inside PyTorch when Python ends aborts the process.
             self._service.thread.join()
         except (RankError, OSError):
@@ -351,6 +376,10 @@ def coordinator_for(group: dist.ProcessGroup) -> Coordinator:
     if group not in _COORDINATORS:
         _COORDINATORS[group] = Coordinator(group)
     return _COORDINATORS[group]
+
+
+def any_failure() -> bool:
+    return any(coordinator.failure for coordinator in _COORDINATORS.values())
 
 
 def _host_identity() -> str:

@@ -1,6 +1,7 @@
 """The arbiter's thread on rank 0, and how ranks connect to it."""
 
 import hmac
+import math
 import os
 import selectors
 import socket
@@ -13,7 +14,6 @@ from zeroshard._coordination.arbiter import Arbiter, Thread
 from zeroshard._coordination.protocol import Ask, Channel, Message, Sighting, Want, encode
 from zeroshard._errors import RankError
 
-_TICK_SECS = 0.01
 _CONNECT_SECS = 120.0
 _THREADS: tuple[Thread, Thread] = ("main", "service")
 _LOOPBACK = "127.0.0.1"
@@ -66,9 +66,9 @@ class Hub:
         selector = selectors.DefaultSelector()
         for (rank, _), channel in self._channels.items():
             selector.register(channel.socket, selectors.EVENT_READ, (rank, channel))
-        due: float | None = None
+        due = math.inf
         while not self._arbiter.over:
-            ready = selector.select(None if due is None else max(due - time.monotonic(), 0))
+            ready = selector.select(None if due == math.inf else max(due - time.monotonic(), 0))
             now = time.monotonic()
             for key, _ in ready:
                 rank, channel = key.data
@@ -78,11 +78,10 @@ class Hub:
                 except OSError:
                     self._arbiter.lost(rank, "died: it was killed, crashed, ran out of memory or lost its network.")
             # Deciding looks at every rank. With many, doing so for each arrival would take quadratic time.
-            if self._arbiter.complete or self._size <= 16 or (due is not None and now >= due):
+            if self._arbiter.complete or (self._arbiter.urgent and self._size <= 16) or now >= due:
                 self._arbiter.decide(now)
-                due = self._arbiter.next_look(now)
-            else:
-                due = now + _TICK_SECS if due is None else min(due, now + _TICK_SECS)
+                due = math.inf
+            due = min(due, self._arbiter.next_look(now))
 
     def _pass_on(self, rank: int, message: Message, now: float) -> None:
         match message:

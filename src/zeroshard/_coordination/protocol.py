@@ -58,6 +58,11 @@ class Verdict:
         return self.ranks is None or rank in self.ranks
 
 
+def enqueued(counts: dict[str, int]) -> dict[str, int]:
+    """The counts of NCCL's groups. Its collectives return at once, so only these show one that a rank has missed."""
+    return {group: count for group, count in counts.items() if group.endswith("/nccl")}
+
+
 def encode(message: Message) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 

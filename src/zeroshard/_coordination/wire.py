@@ -10,14 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zeroshard._coordination.worker import Worker
+from zeroshard._torch_private import gloo_beside
 
 # gloo closes a connection for good when a wait times out. The arbiter keeps the time instead.
 _NEVER = timedelta(days=30)
 
 
 class Wire:
-    def __init__(self, store: Any, rank: int, size: int, blame: Callable[[], AbstractContextManager[None]]):
-        self._group: Any = dist.ProcessGroupGloo(store, rank, size, _NEVER) if size > 1 else None
+    def __init__(self, beside: dist.ProcessGroup, store: Any, blame: Callable[[], AbstractContextManager[None]]):
+        self._group: Any = gloo_beside(beside, store, _NEVER) if beside.size() > 1 else None
         self._blame = blame
         self._worker = Worker("wire")
 

@@ -12,7 +12,7 @@ from zeroshard._torch_private import version_of
 if TYPE_CHECKING:
     from zeroshard._engine.unit import Member, Unit
 
-# A gradient, or the two factors whose product it is, with the sum of their version counters.
+# A gradient, or the two factors whose product it is, with the version counter of the first.
 _Held = tuple["Member", Tensor, Tensor | None, int]
 
 
@@ -38,20 +38,21 @@ class Collector:
         wide = torch.promote_types(unit.kind.reduce, torch.float32)
         self._share_tensor = torch.tensor(self._share, dtype=wide, device="cpu")
 
-    def add(self, member: "Member", values: Tensor) -> None:
+    def add(self, member: "Member", values: Tensor, factor: Tensor | None = None) -> None:
+        """Add `values`, or `values @ factor`, now or later."""
         if values.layout != torch.strided:
             values = values.to_dense()
-        self._held.append((member, values, None, version_of(values)))
-        self._held_bytes += values.nbytes
+        self._held_bytes += values.nbytes if factor is None else values.nbytes + factor.nbytes
         if self._held_bytes > self._most_held:
-            self.flush()
+            self.add_now(member, values, factor)
+        elif factor is None:
+            self._held.append((member, values, None, version_of(values)))
+        else:  # these are activations and their gradients, which some layers overwrite in backward
+            self._held.append((member, own := values.clone(), factor.clone(), version_of(own)))
 
-    def add_product(self, member: "Member", left: Tensor, right: Tensor) -> None:
-        """Add `left @ right`."""
-        self._held.append((member, left, right, version_of(left) + version_of(right)))
-        self._held_bytes += left.nbytes + right.nbytes
-        if self._held_bytes > self._most_held:
-            self.flush()
+    def add_now(self, member: "Member", values: Tensor, factor: Tensor | None = None) -> None:
+        self.flush()
+        self._write(member, values, factor)
 
     def add_rows(self, member: "Member", indices: Tensor, rows: Tensor) -> None:
         """Add a gradient that is zero but for these rows."""
@@ -59,28 +60,20 @@ class Collector:
         target, filled = self._slot(member)
         (target if filled else target.zero_()).index_add_(0, indices, rows, alpha=self._share)
 
-    def discard(self, member: "Member") -> None:
-        self._filled.discard(member.index)
+    def discard(self, indices: set[int]) -> None:
+        self._filled -= indices
         if self._held:
-            self._held = [entry for entry in self._held if entry[0] is not member]
+            self._held = [entry for entry in self._held if entry[0].index not in indices]
 
     def flush(self) -> None:
         held, self._held, self._held_bytes = self._held, [], 0
         for member, values, factor, version in held:
-            if version_of(values) + (0 if factor is None else version_of(factor)) != version:
+            if version_of(values) != version:
                 raise UnsupportedError(
-                    f"A tensor that the gradient of {member.name} is made of was changed in place during backward. "
-                    "A hook or an autograd.Function must return a new tensor, and leave the one it is given alone."
+                    f"The gradient of {member.name} is also that of another tensor, and was changed in place during "
+                    "backward. A hook or an autograd.Function must return a new tensor, and leave its argument alone."
                 )
-            target, filled = self._slot(member)
-            if factor is not None:
-                target.addmm_(values, factor, beta=int(filled), alpha=self._share)
-            elif filled:
-                target.add_(values, alpha=self._share)
-            elif values.dtype == target.dtype:
-                torch.mul(values, self._share_tensor, out=target)
-            else:
-                target.copy_(values).mul_(self._share_tensor)
+            self._write(member, values, factor)
 
     def seal(self) -> Tensor | None:
         """The flat buffer to reduce, if this rank has anything to give. Further gradients go to another."""
@@ -101,6 +94,17 @@ class Collector:
             return buffer
         transport = unit.engine.transport
         return transport.pool.take(unit.size, unit.kind.reduce).copy_(buffer).div_(transport.peers.size)
+
+    def _write(self, member: "Member", values: Tensor, factor: Tensor | None) -> None:
+        target, filled = self._slot(member)
+        if factor is not None:
+            target.addmm_(values, factor, beta=int(filled), alpha=self._share)
+        elif filled:
+            target.add_(values, alpha=self._share)
+        elif values.dtype == target.dtype:
+            torch.mul(values, self._share_tensor, out=target)
+        else:
+            target.copy_(values).mul_(self._share_tensor)
 
     def _slot(self, member: "Member") -> tuple[Tensor, bool]:
         """The member's place in the buffer, and whether it holds values already."""

@@ -18,7 +18,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from zeroshard._engine import backward
+from zeroshard._engine.lending import others_hook_saved_tensors, twin_is_watched
 from zeroshard._engine.registry import MEMBERS
+from zeroshard._engine.standin import StandIn
 from zeroshard._engine.unit import Member
 from zeroshard._torch_private import (
     gradient_is_watched,
@@ -26,8 +28,7 @@ from zeroshard._torch_private import (
     never_compiled,
     own_children,
     own_parameters,
-    will_accumulate,
-    will_need,
+    will_reach,
 )
 
 _LEAST_ELEMENTS = 1 << 18  # a smaller gradient is copied sooner than a call into Python returns
@@ -41,10 +42,13 @@ def depositing(module: nn.Module) -> Callable[..., Any] | None:
     kind, inner = member.unit.kind, module.forward
     if member.unit.engine.device.type != "cpu" or not kind.compute == kind.reduce == torch.float32:
         return None
+    stock = getattr(inner, "__func__", None) is nn.Linear.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not (member.parameter.requires_grad and in_plain_autograd()):
             return inner(*args, **kwargs)
+        if stock and len(args) == 1 and _fits(member, args[0], module.weight, module.bias):  # a mode costs more
+            return _Product.apply(member, False, args[0], module.weight, module.bias)  # type: ignore[no-untyped-call]
         with _Diverting(member):
             return inner(*args, **kwargs)
 
@@ -55,32 +59,35 @@ class _Diverting(TorchFunctionMode):
     """Diverts the plain calls that take the member as their weight."""
 
     def __init__(self, member: Member) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._member = member
 
     @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         member, kwargs = self._member, kwargs or {}
-        if func is F.linear and not kwargs and self._fits(*args):
+        if func not in (F.linear, torch.addmm, F.embedding) or not in_plain_autograd():
+            return func(*args, **kwargs)
+        if func is F.linear and not kwargs and _fits(member, *args):
             return _Product.apply(member, False, *(*args, None)[:3])  # type: ignore[no-untyped-call]
-        if func is torch.addmm and not kwargs and len(args) == 3 and self._fits(args[1], args[2], args[0]):
+        if func is torch.addmm and not kwargs and len(args) == 3 and _fits(member, args[1], args[2], args[0]):
             return _Product.apply(member, True, args[1], args[2], args[0])  # type: ignore[no-untyped-call]
-        if func is F.embedding and self._fits(*args):
+        if func is F.embedding and _fits(member, *args):
             plain = kwargs["max_norm"] is None and not kwargs["scale_grad_by_freq"] and not kwargs["sparse"]
             if plain:
                 return _Lookup.apply(member, *args, kwargs["padding_idx"])  # type: ignore[no-untyped-call]
         return func(*args, **kwargs)
 
-    def _fits(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-        return (
-            weight is (self._member.parameter if self._member.unit.whole is not None else self._member.twin)
-            and not gradient_is_watched(weight)
-            and type(inputs) is Tensor
-            and inputs.layout == torch.strided
-            and not inputs.is_nested
-            and (bias is None or (bias.dim() == 1 and bias.numel() > 1))
-            and in_plain_autograd()
-        )
+
+def _fits(member: Member, inputs: Any, weight: Any, bias: Any = None) -> bool:
+    return (
+        isinstance(weight, Tensor)
+        and weight is (member.parameter if member.unit.whole is not None else member.twin)
+        and not others_hook_saved_tensors()  # checkpointing needs its two runs to save the same, diverted or not
+        and type(inputs) is Tensor
+        and inputs.layout == torch.strided
+        and not inputs.is_nested
+        and (bias is None or (not isinstance(bias, StandIn) and bias.dim() == 1 and bias.numel() > 1))
+    )
 
 
 class _Product(torch.autograd.Function):
@@ -103,15 +110,15 @@ class _Product(torch.autograd.Function):
         if gradient is not None:
             inputs, weight = context.saved_tensors
             rows, columns = gradient.reshape(-1, gradient.shape[-1]), inputs.reshape(-1, inputs.shape[-1])
-            if weight is not None:
-                of_inputs = rows.mm(weight.t() if context.flipped else weight).view(inputs.shape)
             left, right = (columns.t(), rows) if context.flipped else (rows.t(), columns)
             if (member := _depositor(context)) is not None:
-                backward.collector_for(member).add_product(member, left, right)
-            elif will_need(context.next_functions[1][0]):
+                backward.collector_for(member).add(member, left, right)
+            elif will_reach(context.next_functions[1][0], if_returned=True):
                 of_weight = left.mm(right)
             if context.needs_input_grad[4]:
                 of_bias = rows.sum(0)
+            if weight is not None:  # last, since it empties the caches that the Python above needs
+                of_inputs = gradient.matmul(weight.t() if context.flipped else weight)
         return None, None, of_inputs, of_weight, of_bias
 
 
@@ -147,5 +154,6 @@ def _depositor(context: Any) -> Member | None:
     if member is None or member.unit.engine.released or torch.is_grad_enabled():
         return None
     parameter = member.parameter
-    unseen = parameter.requires_grad and not gradient_is_watched(parameter) and will_accumulate(member.accumulator)
-    return member if unseen else None
+    if not parameter.requires_grad or gradient_is_watched(parameter) or twin_is_watched(context.next_functions[1][0]):
+        return None
+    return member if will_reach(member.accumulator, if_returned=False) else None

@@ -13,8 +13,9 @@ from zeroshard._engine.modes import plain
 from zeroshard._engine.side_path import SidePath
 from zeroshard._engine.sources import Offer, offer
 from zeroshard._engine.voting import Voter
+from zeroshard._storage import HostPlace
 from zeroshard._torch_private import label
-from zeroshard._transport import Pending, Reducer, Transfer, tag_of
+from zeroshard._transport import Lane, Pending, Reducer, Transfer, tag_of
 
 if TYPE_CHECKING:
     from zeroshard._engine.engine import Engine
@@ -37,11 +38,12 @@ class Exchange:
         self._transport = reducer.transport
         self._overlap = engine.config.overlap
         self._voter = Voter(engine)
+        # For sums that go to pinned memory. A copy to a file would block the host, so that waits until it must.
+        self._download = Lane(engine.device) if isinstance(engine.optimizer_place, HostPlace) else None
         self._reductions: deque[tuple[Unit, Pending]] = deque()  # only the user's thread touches it
         self._seeds = (0, 0)  # the engine's step, and how many seeds were drawn in it
         self._fenced = True
-        # Within a host the CPU does the transfer, so a further buffer would keep no link busy.
-        self._warm_up_steps = 0 if self.any_thread and self._transport.peers.one_host else _WARM_UP_STEPS
+        self._warm_up_steps = _WARM_UP_STEPS if self._transport.overlaps else 0
         self._transport.pool.relieve = self._relieve
 
     def gather(self, source: list[Any], what: str, *, ahead: bool = False) -> Callable[[], Tensor]:
@@ -173,7 +175,8 @@ class Exchange:
             self._limit(self._overlap.max_pending_syncs - 1)
         transfer = self._transfer(verdict, unit.layout.cuts, unit.kind.reduce)
         deliver, landing = unit.gradient.receiver(giving=buffer is not None)
-        return self._reducer.reduce(transfer, buffer, deliver, self.next_seed(), landing)
+        launched = self._reducer.reduce(transfer, buffer, deliver, self.next_seed(), landing)
+        return launched if self._download is None else launched.finish_in(self._download)
 
     def _transfer(self, verdict: Verdict, cuts: Sequence[int], dtype: torch.dtype) -> Transfer:
         return Transfer(cuts, dtype, self.side.askers(verdict), tag_of(verdict.key))

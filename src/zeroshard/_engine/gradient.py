@@ -49,29 +49,32 @@ class Gradient:
     def notice(self) -> None:
         """Catch up with what the user did to `.grad`. Touches no tensor's values."""
         with self._lock:
-            for index, member in enumerate(self.unit.members):
-                value, ours = member.parameter.grad, self.stand_ins[index]
-                if value is ours:
-                    continue
-                if ours is not None and ours.is_same(value):
-                    member.parameter.grad = ours
-                else:
-                    self.zero(member)
-                    self.present.discard(index)
-                    self.used.discard(index)
-                    self.stand_ins[index] = None
-                    if value is not None:
-                        self._assigned[index], self.unsettled = value, True
-                        self._show(member)
+            values, members = [member.parameter.grad for member in self.unit.members], self.unit.members
+            changed = {index for index, ours in enumerate(self.stand_ins) if values[index] is not ours}
+            if not changed:
+                return
+            for index in [index for index in changed if values[index] is not None]:
+                if (ours := self.stand_ins[index]) is not None and ours.is_same(values[index]):
+                    members[index].parameter.grad = ours
+                    changed.remove(index)
+            self.zero(changed)
+            self.present -= changed
+            self.used -= changed
+            for index in sorted(changed):
+                self.stand_ins[index] = None
+                if (value := values[index]) is not None:
+                    self._assigned[index], self.unsettled = value, True
+                    self._show(members[index])
 
-    def zero(self, member: "Member") -> None:
+    def zero(self, indices: set[int]) -> None:
+        """Mark these members' gradients as zero."""
         with self._lock:
-            self.discarded = self._reductions
-            self.collector.discard(member)
-            self._assigned.pop(member.index, None)
+            self.discarded = self._reductions if indices else self.discarded
+            self.collector.discard(indices)
+            self._assigned = {index: value for index, value in self._assigned.items() if index not in indices}
             for running in (self.total, self._carried, self._joined, self._inbox):
                 if running is not None:
-                    running.stale.add(member.index)
+                    running.stale |= indices
 
     def is_zero(self, member: "Member") -> bool:
         return self.total is None or member.index in self.total.stale
@@ -81,17 +84,16 @@ class Gradient:
         with self._lock:
             self.notice()
             self.unsettled = True
-            for member in self.unit.members:
-                if member.parameter.requires_grad:
+            for member, ours in zip(self.unit.members, self.stand_ins, strict=True):
+                if ours is None and member.parameter.requires_grad:
                     self._show(member)
 
     def seal(self) -> Tensor | None:
         """`Collector.seal`, with what the user has assigned."""
         while self._assigned:
             index, values = self._assigned.popitem()
-            values = values.whole() if isinstance(values, StandIn) else values.detach()
-            self.collector.add(self.unit.members[index], values)
-            self.collector.flush()
+            values = values.whole() if isinstance(values, StandIn) else values.detach().to_dense()
+            self.collector.add_now(self.unit.members[index], values)
             self.used.add(index)
         return self.collector.seal()
 
@@ -133,7 +135,8 @@ class Gradient:
         self.discarded = self._reductions = 0
         for index, member in enumerate(self.unit.members):
             if index in self.present:
-                self._show(member)
+                if self.stand_ins[index] is None:
+                    self._show(member)
             elif self.stand_ins[index] is not None:
                 member.parameter.grad = self.stand_ins[index] = None
         return total
@@ -145,18 +148,14 @@ class Gradient:
                 self.total.vacate()
 
     def _show(self, member: "Member") -> None:
-        if self.stand_ins[member.index] is None:
-            member.parameter.grad = self.stand_ins[member.index] = self._fresh(member)
-
-    def _fresh(self, member: "Member") -> StandIn:
-        """The last stand-in again, unless the user still holds it: that one must not come to mean a new gradient.
+        """Put the last stand-in in `.grad`, unless the user still holds it: it must not come to mean a new gradient.
 
         Making one for each tensor in each pass is slow, and leaves lasting objects between the gradients on the heap.
         """
         last, index = self._last, member.index
         if last[index] is None or sys.getrefcount(last[index]) != sys.getrefcount(_UNSHARED[0]):
             last[index] = StandIn.make(source := Source(member, "gradient"), source.outline())
-        return last[index]  # type: ignore[return-value]
+        member.parameter.grad = self.stand_ins[index] = last[index]
 
     def _open(self) -> Tensor:
         unit, exchange = self.unit, self.unit.engine.exchange

@@ -1,6 +1,6 @@
 """Stage 3 inside a site's `forward`: its modules hold twins, and autograd keeps none of their memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -45,6 +45,28 @@ class Twin(Tensor):
     def data(self, values: Tensor) -> NoReturn:
         unit = GATHERED.get(self.untyped_storage(), lambda: None)()
         raise UnsupportedError(f"{f'One of {describe(unit)}' if unit else 'A parameter'} {_WRITE_IN_FORWARD}")
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        self._mark_watched()
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
+
+    def retain_grad(self) -> None:
+        self._mark_watched()
+        super().retain_grad()
+
+    def _mark_watched(self) -> None:
+        """On its node, since the twin itself is gone by backward."""
+        if isinstance(self.grad_fn, torch.autograd.function.BackwardCFunction):
+            vars(self.grad_fn)["watched"] = True
+
+
+def twin_is_watched(node: torch.autograd.graph.Node) -> bool:
+    """Whether `node` is that of a twin whose gradient the user has asked to see."""
+    return hasattr(node, "watched")
+
+
+def others_hook_saved_tensors() -> bool:
+    return saved_tensors_are_hooked(own_pack=_pack)
 
 
 class Lender:

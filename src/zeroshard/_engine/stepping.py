@@ -19,7 +19,7 @@ from zeroshard._engine.unit import Member, Unit
 from zeroshard._errors import RankError, UnsupportedError
 from zeroshard._plan import Scope
 from zeroshard._storage import reuse_heap, spare_heap
-from zeroshard._torch_private import label, own_parameters, step_hooks_muted, with_step_hooks
+from zeroshard._torch_private import label, own_children, own_parameters, step_hooks_muted, with_step_hooks
 
 _BATCH_ELEMENTS = 1 << 23
 
@@ -92,7 +92,9 @@ class Stepper:
     def _step_units(self, groups: _Groups, kwargs: dict[str, Any]) -> None:
         engine = self._engine
         units = sorted({member.unit for member in groups}, key=lambda unit: unit.index)
-        batches = _batches(units) if self._stock else [units]
+        # Batches let transfers overlap the step, and bound what is staged, cast or newly made at one time.
+        staging = engine.offloaded or any(not unit.steps or unit.kind.gradient != unit.kind.exact for unit in units)
+        batches = _batches(units) if self._stock and (staging or engine.transport.overlaps) else [units]
         published = []
         staged = [self._stage(unit) for unit in batches[0]] if batches else []
         for batch, following in zip(batches, [*batches[1:], []], strict=False):
@@ -208,13 +210,20 @@ class Stepper:
 def refuse_strays(engine: Engine) -> None:
     """Nothing averages the gradient of a parameter that came after `shard`, so ranks would drift apart."""
     model = engine.model()
-    for path, module in model.named_modules() if model is not None else ():
-        for name, parameter in own_parameters(module).items():
-            if parameter is not None and parameter.requires_grad and id(parameter) not in MEMBERS:
+    if model is None:
+        return
+    modules, seen = [model], {model}
+    for module in modules:  # several times quicker than `parameters()`, which makes every name
+        for parameter in own_parameters(module).values():
+            if parameter is not None and id(parameter) not in MEMBERS and parameter.requires_grad:
+                name = next(name for name, other in model.named_parameters() if other is parameter)
                 raise UnsupportedError(
-                    f"{f'{path}.' * bool(path)}{name} was added to the model after shard(), so its gradient is not "
-                    "averaged over the ranks. Add it before shard(), frozen if it is to be trained only later."
+                    f"{name} was added to the model after shard(), so its gradient is not averaged over the ranks. "
+                    "Add it before shard(), frozen if it is to be trained only later."
                 )
+        if children := own_children(module):
+            modules += (new := [child for child in children.values() if child is not None and child not in seen])
+            seen.update(new)
 
 
 def _cut(unit: Unit, values: Tensor, gradients: Tensor) -> dict[Member, Tensor]:

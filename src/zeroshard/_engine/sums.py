@@ -50,11 +50,11 @@ class Sum:
         """Give up the memory until the next use, which its views outlive. No rank may still be reading it."""
         if self.empty and (storage := self.tensor.untyped_storage()).resizable():
             self.vacant = True
-            storage.resize_(0)  # type: ignore[no-untyped-call]
+            storage.resize_(0)
 
     def _occupy(self) -> None:
         if self.vacant:
-            self.tensor.untyped_storage().resize_(self.tensor.nbytes)  # type: ignore[no-untyped-call]
+            self.tensor.untyped_storage().resize_(self.tensor.nbytes)
             self.vacant = False
 
     def _zero(self, indices: set[int]) -> None:

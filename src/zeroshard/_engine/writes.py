@@ -37,7 +37,7 @@ def write(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets: "list
     if whole and op in _ZEROING and all(target._zeroshard_source.what == "gradient" for target in targets):
         for target in targets:  # like `p.grad = None` this only leaves a mark, and needs no meeting
             member = operations.current_source(target, settle=False).member
-            member.unit.gradient.zero(member)
+            member.unit.gradient.zero({member.index})
     elif whole and _is_elementwise(op) and _operands_fit(args[1:], targets):
         _write_parts(op, args, kwargs, targets)
     elif op is _UNSCALE:  # some gradients are not sharded, or are the user's own tensors

@@ -4,6 +4,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from zeroshard._coordination import Coordinator
 from zeroshard._storage import Pool, allocate
+from zeroshard._transport.lane import Lane
 
 # Receives the parts of this rank's range, to be summed in the order given. It may run on another thread.
 Deliver = Callable[[list[Tensor]], None]
@@ -33,6 +35,19 @@ class Pending:
         if finish is not None:
             finish()
 
+    def finish_in(self, lane: Lane) -> "Pending":
+        """The same transfer, whose last steps are enqueued now, in `lane`. Its buffers live until it is waited for."""
+        held = self._finish
+        with lane.beside_compute():
+            self.wait()
+        return Pending.of(lane, held)
+
+    @staticmethod
+    def of(lane: Lane, held: object) -> "Pending":
+        """The work that is in `lane` now, which uses `held`."""
+        mark = lane.mark()
+        return Pending() if mark is None else Pending(lambda held=held: lane.rejoin(mark))  # type: ignore[misc]
+
     def around(self, wait: Callable[[Callable[[], None]], None]) -> "Pending":
         """The same transfer, waited for by calling `wait` with this one's way of waiting."""
         return Pending(lambda: wait(self.wait), self.done)
@@ -54,7 +69,7 @@ class Peers:
     def size(self) -> int:
         return len(self.members)
 
-    @property
+    @cached_property
     def one_host(self) -> bool:
         return len({self.coordinator.hosts[member] for member in self.members}) == 1
 
@@ -83,6 +98,11 @@ class Transport(ABC):
         self.device = device
         self.pool = Pool(device, self.allocate, retain=retain)
         self.bytes_sent = 0
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether transfers run beside compute. Between CPU ranks of one host they are work for the same cores."""
+        return not (self.any_thread and self.peers.one_host)
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Long-lived memory that this transport sends from at no extra cost."""

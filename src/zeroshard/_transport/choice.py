@@ -2,6 +2,7 @@
 
 import logging
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -50,7 +51,13 @@ def process_group(coordinator: Coordinator, members: tuple[int, ...]) -> dist.Pr
     group: dist.ProcessGroup
     if coordinator.size < dist.get_world_size():
         # The other ranks will not call. This way hangs unless the members belong to equally many groups.
-        group = dist.new_group(ranks, backend=backend, use_local_synchronization=True)
+        # While the world is bound to a device, NCCL would split its communicator, which takes all its ranks.
+        world: Any = dist.group.WORLD
+        bound, world.bound_device_id = world.bound_device_id, None
+        try:
+            group = dist.new_group(ranks, backend=backend, use_local_synchronization=True)
+        finally:
+            world.bound_device_id = bound
     else:
         everyones = coordinator.meet("shard()", ranks, timeout=dist.default_pg_timeout.total_seconds())
         group, _ = dist.new_subgroups_by_enumeration(sorted({*map(tuple, everyones)}), backend=backend)

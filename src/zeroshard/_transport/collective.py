@@ -31,12 +31,12 @@ class CollectiveTransport(Transport):
     def gather(self, transfer: Transfer, shard: Tensor, out: Tensor | None) -> Pending:
         whole = self.pool.take(transfer.cuts[-1], transfer.dtype) if out is None else out
         with self._upload.beside_compute(), self.peers.coordinator.launching():
-            own = self._place_own(transfer, shard, whole)
+            own = self._place_own(transfer, shard, whole).view(torch.uint8)  # NCCL lacks some dtypes, such as int16
             if _equal(transfer):
-                works = [_all_gather(_real(whole), _real(own), self._group, async_op=True)]
+                works = [_all_gather(whole.view(torch.uint8), own, self._group, async_op=True)]
             else:
                 works = [
-                    dist.broadcast(_real(part), group=self._group, group_src=rank, async_op=True)
+                    dist.broadcast(part.view(torch.uint8), group=self._group, group_src=rank, async_op=True)
                     for rank, part in enumerate(ranges(whole, transfer.cuts))
                     if part.numel()
                 ]

@@ -21,15 +21,10 @@ class LoneTransport(Transport):
         if out is not None:
             with self._upload.beside_compute():
                 self._place_own(transfer, shard, out)
-        return _pending(self._upload, out)
+        return Pending.of(self._upload, out)
 
     def scatter(self, transfer: Transfer, buffer: Tensor | None, deliver: Deliver) -> Pending:
         if buffer is not None:
             with self._download.beside_compute():
                 deliver([buffer])
-        return _pending(self._download, buffer)
-
-
-def _pending(lane: Lane, held: Tensor | None) -> Pending:
-    mark = lane.mark()
-    return Pending() if mark is None else Pending(lambda held=held: lane.rejoin(mark))  # type: ignore[misc]
+        return Pending.of(self._download, buffer)

@@ -86,8 +86,7 @@ class SharedTransport(Transport):
         def finish(lent: Tensor | None = lent) -> None:
             self._await(lambda: all(self._receipts[rank] >= count for rank, count in due))
 
-        # The peers began to read when this rank did, so waiting for them costs less than a second buffer.
-        return Pending(finish, done=lambda: True)
+        return Pending(finish)
 
     def _signal(self, ranks: Sequence[int], number: int) -> None:
         with self.peers.coordinator.blame():
