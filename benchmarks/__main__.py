@@ -15,6 +15,7 @@ import torch
 from benchmarks import checkpoints, scale, switches
 from benchmarks.compare import COMPARISONS, compare
 from benchmarks.contenders import CONTENDERS
+from benchmarks.growth import growth
 from benchmarks.job import JobError
 from benchmarks.report import markdown, section
 from benchmarks.results import Result
@@ -33,6 +34,7 @@ STUDIES = {
         checkpoints.checkpoint_speed,
         checkpoints.checkpoint_memory,
         checkpoints.checkpoint_scale,
+        growth,
         scale.scale,
     )
 }
@@ -102,8 +104,6 @@ def run_comparison(name: str, options: argparse.Namespace) -> Result:
     comparison = replace(
         usual, contenders=chosen, rounds=options.rounds or usual.rounds, steps=options.steps or usual.steps
     )
-    if options.contenders or options.rounds or options.steps:  # What is asked for holds for every contender.
-        comparison = replace(comparison, brief=())
     result = Result.start(name, f"{comparison.workload}.")
     recorded = Result.read(options.results, name)
     if recorded and (recorded.setup, recorded.machine) == (result.setup, result.machine):
@@ -142,7 +142,7 @@ def run(options: argparse.Namespace) -> str | None:
             print(f"  {error}", file=sys.stderr)
             failed.append(name)
             continue
-        print("", *section(result, recorded_results(options.results)), sep="\n\n")
+        print("", *section(result), sep="\n\n")
         print(f"\n{name} took {time.monotonic() - start:.0f} s\n", flush=True)
         if any(row.error for row in result.rows.values()) or not all(figure.met for figure in losses_agree(result)):
             failed.append(name)

@@ -6,7 +6,6 @@ baseline's in the same sweep, and the figure is the mean of the middle half of t
 processes were busy are left out. Each round starts all processes afresh.
 """
 
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,8 +29,6 @@ class Comparison:
     steps: int = 5
     warm_up: int = 2
     """Untimed steps. The first allocates optimizer state, and DDP rebuilds its buckets in the second."""
-    brief: tuple[str, ...] = ()
-    """Contenders that no close target rests on. They run in the first round only, for half the steps."""
     clipped_steps: int = 0
 
 
@@ -42,15 +39,7 @@ GPU_MODEL = Synthetic(width=1536, depth=16, vocabulary=32768)  # 555M parameters
 GPU = {"model": GPU_MODEL, "sequences": 8, "length": 512, "device": "cuda"}
 
 COMPARISONS = {
-    "core": Comparison(
-        Workload(CORE_MODEL),
-        (*EVERYONE, "plain"),
-        rounds=2,
-        steps=8,
-        warm_up=1,
-        brief=("fsdp2-keep", "deepspeed1", "deepspeed2", "deepspeed3", "fairscale", "ddp", "plain"),
-        clipped_steps=3,
-    ),
+    "core": Comparison(Workload(CORE_MODEL), (*EVERYONE, "plain"), rounds=2, steps=10, clipped_steps=3),
     "tokens-512": Comparison(Workload(CORE_MODEL, length=512), SHARED + PEERS, steps=3, warm_up=1),
     "ranks-4": Comparison(Workload(Synthetic(512, 8, 4096), ranks=4), EVERYONE),
     "hf-full": Comparison(Workload(DistilGPT2(lora=False)), SHARED + PEERS, steps=3, warm_up=1),
@@ -141,8 +130,7 @@ def time_group(comparison: Comparison, names: list[str], baseline: Runner, rows:
                 job = starting.enter_context(Job(comparison.workload, CONTENDERS[name]))
                 runners[name] = Runner(job, comparison.warm_up)
                 stack.enter_context(starting.pop_all())
-        brief = set(names) <= set(comparison.brief)
-        for sweep in range(math.ceil(comparison.steps / 2) if brief else comparison.steps):
+        for sweep in range(comparison.steps):
             # The baseline steps in the middle, close in time to all, and the order flips so that no place is favoured.
             order = list(runners)[:: -1 if sweep % 2 else 1]
             order.insert(len(order) // 2, BASELINE)
@@ -178,4 +166,3 @@ def compare(comparison: Comparison, result: Result, memory_bytes: float) -> Iter
                 if number == 0:
                     result.rows[BASELINE].runs.append(baseline.run)
                 yield
-        names = [name for name in names if name not in comparison.brief]

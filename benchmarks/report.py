@@ -62,7 +62,7 @@ def figure_row(figure: Figure) -> list[str]:
     ]
 
 
-def section(result: Result, results: dict[str, Result]) -> Iterator[str]:
+def section(result: Result) -> Iterator[str]:
     size = f" {result.parameters / 1e6:.1f}M parameters in {result.tensors} tensors." if result.parameters else ""
     yield f"## {result.name}"
     yield f"{result.setup}{size} Measured on {result.date}, on {result.machine}."
@@ -80,13 +80,13 @@ def section(result: Result, results: dict[str, Result]) -> Iterator[str]:
             "Loss drift",
         ]
         yield table(header, contender_rows(result))
-    if figures := result.figures or list(targets(result, results)):
+    if figures := result.figures or list(targets(result)):
         yield table(["", "Measured", "Target", "Met"], map(figure_row, figures))
 
 
 def summary(results: dict[str, Result]) -> Iterator[list[str]]:
     for name, result in results.items():
-        figures = list(targets(result, results))
+        figures = list(targets(result))
         missed = [f"{figure.name}: {number(figure.value)}" for figure in figures if not figure.met]
         failed = [f"{CONTENDERS[contender].label} failed" for contender, row in result.rows.items() if row.error]
         yield [f"[{name}](#{name})", f"{len(figures) - len(missed)} of {len(figures)}", "; ".join(missed + failed)]
@@ -95,5 +95,5 @@ def summary(results: dict[str, Result]) -> Iterator[list[str]]:
 def markdown(results: dict[str, Result]) -> str:
     parts = ["## Targets", table(["Benchmark", "Targets met", "Missed"], summary(results))]
     for result in results.values():
-        parts += section(result, results)
+        parts += section(result)
     return "\n\n".join(parts) + "\n"

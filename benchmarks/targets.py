@@ -86,23 +86,13 @@ def no_peer_is_better(rows: dict[str, Row]) -> Iterator[Figure]:
                 yield figure(f"{label(name)}: {words} over the best peer's ({label(best)})", share, "≤", 1)
 
 
-def growth(small: Result, large: Result) -> Iterator[Figure]:
-    bound = large.parameters / small.parameters
-    for name, after in large.measured.items():
-        if CONTENDERS[name].ours and (before := small.measured.get(name)):
-            yield figure(
-                f"{label(name)}: growth of the step (bound: the model's)", after.seconds / before.seconds, "≤", bound
-            )
-            yield figure(f"{label(name)}: growth of peak memory", after.peak_bytes / before.peak_bytes, "≤", bound)
-
-
 def host_offload(rows: dict[str, Row]) -> Iterator[Figure]:
     if (own := rows.get("zs3-offload")) and (peer := rows.get("fsdp2-offload")):
         yield figure("Host offload: speed over FSDP2's", peer.ratio / own.ratio, "≥", 1.3)
         yield figure("Host offload: device memory over FSDP2's", own.peak_bytes / peer.peak_bytes, "≤", 1)
 
 
-def targets(result: Result, results: dict[str, Result]) -> Iterator[Figure]:
+def targets(result: Result) -> Iterator[Figure]:
     rows = result.measured
     yield from (figure for figure in result.figures if figure.relation)
     yield from losses_agree(result)
@@ -112,5 +102,3 @@ def targets(result: Result, results: dict[str, Result]) -> Iterator[Figure]:
         yield from core_traffic(result)
     yield from no_peer_is_better(rows)
     yield from host_offload(rows)
-    if result.name == "size-10x" and "size-1x" in results:
-        yield from growth(results["size-1x"], result)
