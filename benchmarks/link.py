@@ -32,8 +32,8 @@ def run(command: str) -> None:
 
 
 @contextmanager
-def linked_hosts(mbit: int) -> Iterator[list[Host]]:
-    names = [f"zeroshard-bench-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+def linked_hosts(mbit: int | None = None) -> Iterator[list[Host]]:
+    names = [f"zeroshard-{uuid.uuid4().hex[:8]}" for _ in range(2)]
     with ExitStack() as stack:
         for name in names:
             run(f"ip netns add {name}")
@@ -43,5 +43,6 @@ def linked_hosts(mbit: int) -> Iterator[list[Host]]:
             run(f"ip -n {name} address add 10.0.0.{number}/24 dev wire")
             run(f"ip -n {name} link set lo up")
             run(f"ip -n {name} link set wire up")
-            run(f"tc -n {name} qdisc add dev wire root tbf rate {mbit}mbit burst 256kb latency 50ms")
+            if mbit:
+                run(f"tc -n {name} qdisc add dev wire root tbf rate {mbit}mbit burst 256kb latency 50ms")
         yield [Host(name, "wire", "10.0.0.1") for name in names]

@@ -2,13 +2,13 @@ import json
 import os
 import subprocess
 import sys
-import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import zeroshard
+from benchmarks.link import linked_hosts
 from tests.models import Net, train
 from tests.reference import compare, run
 
@@ -35,27 +35,15 @@ def test_groups_must_divide_the_ranks(ranks):
     run(ranks, uneven_groups, {"ranks": 3})
 
 
-def ip(command):
-    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
-
-
 @pytest.fixture
 def hosts():
     """Two network namespaces that can reach each other, at 10.0.0.1 and 10.0.0.2, and nothing else."""
-    names = [f"zeroshard-test-{uuid.uuid4().hex[:8]}" for _ in range(2)]
     with ExitStack() as stack:
         try:
-            for name in names:
-                ip(f"netns add {name}")
-                stack.callback(ip, f"netns delete {name}")
-            ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
-            for number, name in enumerate(names, start=1):
-                ip(f"-n {name} address add 10.0.0.{number}/24 dev wire")
-                ip(f"-n {name} link set lo up")
-                ip(f"-n {name} link set wire up")
+            linked = stack.enter_context(linked_hosts())
         except (OSError, subprocess.CalledProcessError) as error:
             pytest.skip(f"network namespaces cannot be made: {error}")
-        yield names
+        yield [host.namespace for host in linked]
 
 
 def test_on_two_hosts_only_the_reduction_across_groups_crosses_the_link(hosts, tmp_path):
