@@ -11,10 +11,10 @@ def _meet_while_another_thread_counts():
     """The service thread holds this lock while it answers a probe."""
     coordinator = coordinator_for(dist.group.WORLD)
     dist.all_reduce(torch.ones(1))
-    expected, holding = coordinator._counts(wait=True), threading.Event()
+    expected, holding = coordinator.tally.read(wait=True), threading.Event()
 
     def hold():
-        with coordinator._launching:
+        with coordinator.tally.uncounted():
             holding.set()
             threading.Event().wait(0.2)
 

@@ -13,7 +13,7 @@ from tests.coordination.crew import run_to_the_end
 from tests.models import WIDTH, Net, loss_of, train
 from tests.ranks import torchrun
 from zeroshard import RankError
-from zeroshard._coordination import arbiter, coordinator, service
+from zeroshard._coordination import arbiter, coordinator, service, tally
 from zeroshard._engine import engine_of
 
 TEXT = "the dataset is on fire"
@@ -82,7 +82,7 @@ def test_when_a_rank_fails_the_others_name_it_and_exit(tmp_path, how, where, vic
 def fails_between_launches(job, launches):
     """As on NCCL, where the others do not wait for the rank that has missed a launch."""
     engine, counts = engine_of(job.prepare(Net(3))[0]), {"0/nccl": 0}
-    coordinator.collective_counts = lambda: dict(counts)
+    coordinator.collective_counts = tally.collective_counts = lambda: dict(counts)
     with pytest.raises((ValueError, RankError), match=TEXT), engine.meeting("a test"):
         with engine.coordinator.launching():
             counts["0/nccl"] += launches[job.rank]

@@ -3,28 +3,25 @@
 import math
 import multiprocessing.util
 import os
-import secrets
 import select
-import socket
 import sys
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch.distributed as dist
 
-from zeroshard._coordination.hub import Hub, connect
+from zeroshard._coordination.joining import introduce, join
 from zeroshard._coordination.protocol import Ask, Message, Sighting, Verdict, Want, enqueued
-from zeroshard._coordination.reports import LATE, users_line
+from zeroshard._coordination.reports import LATE, describe_error
 from zeroshard._coordination.service import Service
+from zeroshard._coordination.tally import Tally
 from zeroshard._coordination.wire import Wire
 from zeroshard._coordination.worker import Worker
 from zeroshard._errors import RankError, ZeroShardError
@@ -89,38 +86,20 @@ class Coordinator:
         self._wanted = self._asked = self._answered = self._meetings = 0
         self._deputy = Worker("deputy")
         self._unread: deque[Message] = deque()
-        self._baseline: dict[str, int] = {}  # collectives that do not count as the user's
-        self._launching = threading.RLock()
         self._service: Service | None = None
         self._blame = _Blame(lambda: self._service)
 
-        introductions: list[Any] = [(_host_identity(), secrets.token_hex(16))] * self.size
+        self.hosts, token = introduce(group)
         if self.size > 1:
-            dist.all_gather_object(introductions, introductions[0], group)
-        self.hosts: list[str] = [host for host, _ in introductions]
-        token = introductions[0][1]
-        store = dist.PrefixStore(f"zeroshard/{token[:8]}", store_of(group))  # type: ignore[attr-defined]
-        if self.size > 1:
-            address: list[Any] = [None]
-            if self.rank == 0:
-                hub = Hub(self.names, token, one_host=len(set(self.hosts)) == 1)
-                address = [(hub.hosts, hub.port)]
-            dist.broadcast_object_list(address, group=group, group_src=0)
-            obstacles = [""] * self.size
-            try:
-                self._channel, service = connect(*address[0], token, self.rank)  # type: ignore[call-arg]
-            except RankError as error:  # the others must hear of it, or they would wait for this rank for ever
-                obstacles[0] = f"Rank {self.names[self.rank]}: {error}"
-            dist.all_gather_object(obstacles, obstacles[0], group)
-            if any(obstacles):
-                raise RankError(next(filter(None, obstacles)))
+            self._channel, service = join(group, self.names, self.hosts, token)
             self._poll = select.poll()
             self._poll.register(self._channel.socket, select.POLLIN)
             self._service = Service(service, self.clients, self._progress)
             # Unlike atexit, this also runs in ranks that `multiprocessing` started, and never in their children.
             multiprocessing.util.Finalize(None, self._end, exitpriority=0)
+        store = dist.PrefixStore(f"zeroshard/{token[:8]}", store_of(group))  # type: ignore[attr-defined]
         self.wire = Wire(group, store, self.blame)
-        self.rebase()
+        self.tally = Tally()
 
     @property
     def failure(self) -> str | None:
@@ -168,7 +147,7 @@ class Coordinator:
             except Exception as error:
                 # The others may be inside the transfer, while the user's thread waits for a later one.
                 if self._service is not None and not isinstance(error, RankError):
-                    self._service.send({"raised": _describe(error)})
+                    self._service.send({"raised": describe_error(error)})
                 raise
 
         self._stamp(want)
@@ -227,7 +206,7 @@ class Coordinator:
             yield meeting
         except Exception as error:
             if self._service is not None and self._service.failure is None:
-                text = _describe(error)
+                text = describe_error(error)
                 with suppress(RankError):
                     patience = _GRACE_SECS if transfers else timeout
                     doing = f"failed in {call} with {text}"
@@ -253,21 +232,11 @@ class Coordinator:
             abort_groups()
             self._service.check()
 
-    def rebase(self) -> None:
-        """Count the user's collectives from here. gloo counts sends too, which would leave ranks unequal for good.
-
-        Call it inside a meeting that all ranks reach with no collective half issued.
-        """
-        self._baseline = collective_counts()
-
     @contextmanager
     def launching(self) -> Iterator[None]:
         """Collectives issued inside are not the user's, though on the user's group: they put no rank ahead."""
-        with self._launching, self._blame:
-            before = collective_counts()
+        with self.tally.uncounted(), self._blame:
             yield
-            for group, count in collective_counts().items():
-                self._baseline[group] = self._baseline.get(group, 0) + count - before.get(group, 0)
 
     def drop(self, number: int) -> None:
         """This rank has no more use for a client. Safe in a finalizer."""
@@ -310,21 +279,12 @@ class Coordinator:
     def _stamp(self, want: Want) -> None:
         """Note how far the user's code has got."""
         self._wanted += 1
-        want.counts, want.abandoned, want.aside = self._counts(wait=True), self.abandoned, is_destroyed(self.group)
+        want.counts, want.abandoned, want.aside = self.tally.read(wait=True), self.abandoned, is_destroyed(self.group)
 
     def _progress(self) -> Sighting:
         """For the service thread. The arbiter ignores a sighting unless it has had just as many wants."""
-        wanted, counts, abandoned = self._wanted, self._counts(), self.abandoned
+        wanted, counts, abandoned = self._wanted, self.tally.read(wait=False), self.abandoned
         return Sighting(counts, abandoned, asked=wanted if wanted == self._wanted else -1)
-
-    def _counts(self, *, wait: bool = False) -> dict[str, int]:
-        """The user's collectives. The service thread must not wait for a launch, and then knows of none."""
-        if not self._launching.acquire(blocking=wait):
-            return {}
-        try:
-            return {group: count - self._baseline.get(group, 0) for group, count in collective_counts().items()}
-        finally:
-            self._launching.release()
 
     def _receive(self, timeout: float) -> Message:
         assert self._service is not None
@@ -355,8 +315,8 @@ class Coordinator:
                 self.tell(Want(Ask.END, [], "at the end of its program"))
             else:
                 # Another error, such as a broken connection's, may only follow from another rank's failure.
-                self._service.printed = "" if isinstance(error, ZeroShardError) else _describe(error)
-                self._service.send({"raised": _describe(error)})
+                self._service.printed = "" if isinstance(error, ZeroShardError) else describe_error(error)
+                self._service.send({"raised": describe_error(error)})
             with self._lock:  # the deputy may be waiting for a verdict
                 while "bye" not in self._receive(math.inf):
                     pass
@@ -382,20 +342,8 @@ def any_failure() -> bool:
     return any(coordinator.failure for coordinator in _COORDINATORS.values())
 
 
-def _host_identity() -> str:
-    """Equal for ranks that share a kernel and a network, and so can reach each other on the loopback address."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
-    return socket.gethostname()
-
-
 def _fatal_exception() -> BaseException | None:
     error = sys.exception() or getattr(sys, "last_value", None)
     if isinstance(error, SystemExit):  # torch.multiprocessing turns an exception into sys.exit(1)
         return (error.__context__ or error) if error.code else None
     return error
-
-
-def _describe(error: BaseException) -> str:
-    where = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-    return f"{type(error).__name__}: {error}"[:2000] + f" (at {where})" * bool(where)

@@ -2,6 +2,7 @@
 
 import os
 import sysconfig
+import traceback
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from pathlib import Path
@@ -38,6 +39,11 @@ def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The first of these places that is not in Python, PyTorch or zeroshard, as "file:line", or else ""."""
     places = (f"{frame.f_code.co_filename}:{line}" for frame, line in frames)
     return next((place for place in places if not place.startswith(_NOT_THE_USERS)), "")
+
+
+def describe_error(error: BaseException) -> str:
+    where = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return f"{type(error).__name__}: {error}"[:2000] + f" (at {where})" * bool(where)
 
 
 def report(headline: str, activities: Mapping[int, str], remedy: str = "") -> str:

@@ -80,7 +80,7 @@ class Stepper:
         dropped = [state.index for state in engine.optimizers if state.optimizer is None]
         with engine.meeting(call, [graded, engine.buffers.signature(), dropped]) as meeting:
             masks, signatures, drops = zip(*meeting.notes, strict=True)
-            engine.coordinator.rebase()
+            engine.coordinator.tally.restart()
             _require_same_gradients(members, set(masks))
             for index in set(dropped).intersection(*drops):
                 engine.optimizers[index].release()
