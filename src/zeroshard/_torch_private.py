@@ -1,7 +1,7 @@
 """Every use of a private PyTorch interface, each with its reason. `tests/test_torch_private.py` pins what they do."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -178,8 +178,14 @@ def collective_counts() -> dict[str, int]:
 
 def abort_groups() -> None:
     """End the collectives of all groups, for which destroying them would wait. No public call lists the groups."""
-    for group in list(dist.distributed_c10d._world.pg_map):
-        group.abort()
+    groups = list(dist.distributed_c10d._world.pg_map)
+    backends: list[Any] = [group._get_backend(device) for group in groups for device in group._device_types]
+    with ExitStack() as stack:
+        for nccl in [backend for backend in backends if backend.name() == "nccl"][:1]:
+            nccl._group_start()  # or one communicator's abort could wait for another's
+            stack.callback(nccl._group_end)
+        for group in reversed(groups):
+            group.abort()
 
 
 def is_destroyed(group: dist.ProcessGroup) -> bool:

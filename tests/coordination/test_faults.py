@@ -13,7 +13,7 @@ from tests.coordination.crew import run_to_the_end
 from tests.models import WIDTH, Net, loss_of, train
 from tests.ranks import torchrun
 from zeroshard import RankError
-from zeroshard._coordination import arbiter, coordinator, service, tally
+from zeroshard._coordination import Wire, arbiter, coordinator, service, tally
 from zeroshard._engine import engine_of
 
 TEXT = "the dataset is on fire"
@@ -97,6 +97,20 @@ def test_ranks_go_on_after_a_failure_in_a_meeting_only_if_none_has_missed_a_laun
     for ending in run_to_the_end(tmp_path, 2, fails_between_launches, launches):
         assert ("went on" in ending.output) == (ending.status == 0) == (launches == (1, 1))
         assert ending.status == 0 or f"RankError: Rank 1 failed in a test with ValueError: {TEXT}" in ending.output
+
+
+def slow_to_connect(job):
+    def wire(*args):
+        made = Wire(*args)
+        time.sleep(0.5 * job.rank)
+        return made
+
+    coordinator.Wire = wire
+    train(job, *job.prepare(Net(3)), steps=1)
+
+
+def test_a_rank_that_is_probed_while_it_still_connects_goes_on(tmp_path):
+    assert [ending.status for ending in run_to_the_end(tmp_path, 2, slow_to_connect)] == [0, 0]
 
 
 def one_rank_sleeps(job, sleeper, frozen):

@@ -90,6 +90,7 @@ class Coordinator:
         self._blame = _Blame(lambda: self._service)
 
         self.hosts, token = introduce(group)
+        self.tally = Tally()  # before the service thread, which may be probed at once
         if self.size > 1:
             self._channel, service = join(group, self.names, self.hosts, token)
             self._poll = select.poll()
@@ -99,7 +100,6 @@ class Coordinator:
             multiprocessing.util.Finalize(None, self._end, exitpriority=0)
         store = dist.PrefixStore(f"zeroshard/{token[:8]}", store_of(group))  # type: ignore[attr-defined]
         self.wire = Wire(group, store, self.blame)
-        self.tally = Tally()
 
     @property
     def failure(self) -> str | None:
@@ -229,6 +229,8 @@ class Coordinator:
         if any(first.setdefault(group, count) != count for counts in everyones for group, count in counts.items()):
             assert self._service is not None
             self._service.fail(failure)
+            # The answer wakes the service thread, which ends a rank that hangs.
+            self._service.send({"raised": f"RankError: {failure}"})
             abort_groups()
             self._service.check()
 

@@ -20,7 +20,8 @@ class Collector:
     """On a CPU it holds gradients back, up to a third of the unit's bytes.
 
     The buffer is then needed late, when the unit before has been sent, so one buffer serves both. And Python makes
-    many small copies much faster in one loop than between autograd's kernels. A product is held only while it must be.
+    many small copies much faster in one loop than between autograd's kernels.
+    What is held must not depend on timing: a copied factor may have other strides, and so round differently.
     """
 
     def __init__(self, unit: "Unit", open_buffer: Callable[[], Tensor]) -> None:
@@ -43,7 +44,7 @@ class Collector:
         if values.layout != torch.strided:
             values = values.to_dense()
         self._held_bytes += values.nbytes if factor is None else values.nbytes + factor.nbytes
-        if self._held_bytes > self._most_held or (factor is not None and self._buffer_at_hand):
+        if self._held_bytes > self._most_held or (factor is not None and self._unit.engine.config.stage == 1):
             self.add_now(member, values, factor)
         elif factor is None:
             self._held.append((member, values, None, version_of(values)))
@@ -94,12 +95,6 @@ class Collector:
             return buffer
         transport = unit.engine.transport
         return transport.pool.take(unit.size, unit.kind.reduce).copy_(buffer).div_(transport.peers.size)
-
-    @property
-    def _buffer_at_hand(self) -> bool:
-        """It depends on timing, so it may decide when a gradient is written, but not in which order or how."""
-        engine = self._unit.engine
-        return self._buffer is not None or engine.config.stage == 1 or not engine.exchange.reducing
 
     def _write(self, member: "Member", values: Tensor, factor: Tensor | None) -> None:
         target, filled = self._slot(member)

@@ -88,10 +88,6 @@ class Exchange:
             launched = self._launch_gather(Verdict(Ask.GATHER, key), offer(self.engine, key[1:]), unit.whole)
         return self._voter.awaited(launched, unit.name)
 
-    @property
-    def reducing(self) -> bool:
-        return bool(self._reductions) and not self._reductions[-1][1].done()
-
     def staging(self, unit: "Unit") -> Tensor:
         """A flat buffer in which to collect the unit's gradients."""
         # One large reduction keeps the link busy by itself, and each further one would hold a buffer of its size.
