@@ -27,8 +27,6 @@ class Comparison:
     contenders: tuple[str, ...]
     rounds: int = 1
     steps: int = 5
-    warm_up: int = 2
-    """Untimed steps. The first allocates optimizer state, and DDP rebuilds its buckets in the second."""
     clipped_steps: int = 0
 
 
@@ -40,14 +38,14 @@ GPU = {"model": GPU_MODEL, "sequences": 8, "length": 512, "device": "cuda"}
 
 COMPARISONS = {
     "core": Comparison(Workload(CORE_MODEL), (*EVERYONE, "plain"), rounds=2, steps=10, clipped_steps=3),
-    "tokens-512": Comparison(Workload(CORE_MODEL, length=512), SHARED + PEERS, steps=3, warm_up=1),
+    "tokens-512": Comparison(Workload(CORE_MODEL, length=512), SHARED + PEERS),
     "ranks-4": Comparison(Workload(Synthetic(512, 8, 4096), ranks=4), EVERYONE),
-    "hf-full": Comparison(Workload(DistilGPT2(lora=False)), SHARED + PEERS, steps=3, warm_up=1),
-    "hf-lora": Comparison(Workload(DistilGPT2(lora=True)), SHARED + PEERS, steps=4, warm_up=1),
-    "deep-narrow": Comparison(Workload(Synthetic(64, 83, 256)), EVERYONE, steps=12),
+    "hf-full": Comparison(Workload(DistilGPT2(lora=False)), SHARED + PEERS),
+    "hf-lora": Comparison(Workload(DistilGPT2(lora=True)), SHARED + PEERS, steps=10),
+    "deep-narrow": Comparison(Workload(Synthetic(64, 83, 256)), EVERYONE, steps=20),
     "link-1gbit": Comparison(Workload(Synthetic(384, 8, 2048), length=512, link_mbit=1000), NETWORK + SERIAL + PEERS),
     "size-1x": Comparison(Workload(BASE_MODEL), EVERYONE, steps=10),
-    "size-10x": Comparison(Workload(TENFOLD_MODEL), SHARED + PEERS, steps=3, warm_up=1),
+    "size-10x": Comparison(Workload(TENFOLD_MODEL), SHARED + PEERS),
     "gpu-nccl": Comparison(Workload(**GPU, ranks=1, backend="nccl"), (*NETWORK, "ddp", "ddp-zero", "fsdp2"), steps=10),
     "gpu-gloo": Comparison(Workload(**GPU, ranks=2), (*NETWORK, "ddp", "ddp-zero"), steps=4),
     "gpu-offload": Comparison(Workload(**GPU, ranks=1, backend="nccl"), ("zs3-offload", "fsdp2-offload", "ddp")),
@@ -57,14 +55,14 @@ COMPARISONS = {
 class Runner:
     """One launch of a contender, warmed up and ready for timed steps."""
 
-    def __init__(self, job: Job, warm_up: int) -> None:
+    def __init__(self, job: Job) -> None:
         self.job = job
         self.run = Run(commit=commit())
         built = job.call(Trainer.build)
         self.size = built.values[0]
         self.run.setup_bytes = self._memory(built)
         job.call(Trainer.forward)
-        for _ in range(warm_up):
+        for _ in range(2):  # The first step allocates optimizer state, and DDP rebuilds its buckets in the second.
             self.step()
         self.sent_before = job.call(Trainer.bytes_sent).values
 
@@ -128,7 +126,7 @@ def time_group(comparison: Comparison, names: list[str], baseline: Runner, rows:
         for name in names:
             with failure_drops(name), ExitStack() as starting:
                 job = starting.enter_context(Job(comparison.workload, CONTENDERS[name]))
-                runners[name] = Runner(job, comparison.warm_up)
+                runners[name] = Runner(job)
                 stack.enter_context(starting.pop_all())
         for sweep in range(comparison.steps):
             # The baseline steps in the middle, close in time to all, and the order flips so that no place is favoured.
@@ -158,7 +156,7 @@ def compare(comparison: Comparison, result: Result, memory_bytes: float) -> Iter
         result.rows[name] = Row(runs=result.rows.get(name, Row()).runs)
     for _ in range(comparison.rounds):
         with Job(comparison.workload, CONTENDERS[BASELINE]) as job:
-            baseline = Runner(job, comparison.warm_up)
+            baseline = Runner(job)
             result.tensors, result.parameters, _ = baseline.size
             result.ranks = comparison.workload.ranks
             for number, group in enumerate(groups(names, room=memory_bytes / baseline.run.peak_bytes - 1)):

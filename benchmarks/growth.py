@@ -17,7 +17,7 @@ def growth(scratch: Path) -> Iterator[Figure]:
     for name in (BASELINE, *SHARED):
         contender = CONTENDERS[name]
         with Job(Workload(BASE_MODEL), contender) as one, Job(Workload(TENFOLD_MODEL), contender) as other:
-            small, large = Runner(one, warm_up=2), Runner(other, warm_up=2)
+            small, large = Runner(one), Runner(other)
             seconds = median(large.step().seconds / small.step().seconds for _ in range(12))
         target = ("≤", large.size.parameters / small.size.parameters) if contender.ours else ()
         yield figure(f"{contender.label}: growth of the step", seconds, *target)
