@@ -66,6 +66,21 @@ def test_each_switch_takes_its_part_out_of_resident_memory(ranks, tmp_path):
             assert stats.memory_savings == pytest.approx(1 - (4 - shards) / 8, abs=0.01)
 
 
+def loads_state_beside_holes(job, folder):
+    model, optimizer = job.prepare(wide(), memory={"offload_dir": folder})
+    step(model, optimizer)
+    state = optimizer.state_dict()
+    with growth("RssAnon") as memory:
+        kept = [torch.ones(1 << 20) for _ in range(150)][::3]  # leaves 400 MiB of holes, all resident
+        optimizer.load_state_dict(state)
+    return memory.end / sum(block.nbytes for block in kept)
+
+
+def test_state_on_its_way_to_the_disk_leaves_no_free_pages_in_the_heap(ranks, tmp_path):
+    setup = {"ranks": 2, "stage": 3, "optimizer": "adamw"}
+    assert run(ranks, loads_state_beside_holes, setup, tmp_path) == pytest.approx([1, 1], abs=0.1)
+
+
 def looks_at_the_state_first(job):
     model, optimizer = job.prepare(wide())
     assert not any(optimizer.state[parameter] for parameter in model.parameters())  # which leaves empty entries

@@ -15,7 +15,7 @@ from zeroshard._engine.modes import plain
 from zeroshard._engine.registry import MEMBERS
 from zeroshard._errors import ConfigError, UnsupportedError
 from zeroshard._plan import Scope
-from zeroshard._storage import carve
+from zeroshard._storage import carve, trim_large_heap
 from zeroshard._torch_private import tree_map_only
 
 if TYPE_CHECKING:
@@ -95,6 +95,8 @@ class OptimizerState:
                 state[key] = carve(block, offset, value.shape, value.dtype).copy_(value)
                 self._packed.add(state[key].untyped_storage())
                 offset += size
+        if self.engine.tends_heap and place.offloaded:
+            trim_large_heap()  # or each unit's loose state would leave another of the heap's holes resident
 
     def put(self, unit: "Unit", states: "Mapping[Member, State]") -> None:
         """Inside a meeting: make `states`, already cut to pieces, all the state of the unit. They are copied."""
