@@ -163,3 +163,4 @@ def _count(sharded: Sharded, bindings: list[Binding]) -> None:
             unused.add(member.name) if binding.parameter.requires_grad else unused.discard(member.name)
     sharded.unused = tuple(sorted(unused))
     sharded.engine.reductions.steps += 1
+    sharded.engine.device.waits.end_step(sharded.engine.session.waited_for_ranks)

@@ -6,11 +6,13 @@ from zeroshard._engine.device.heap import keep_heap, trim_heap
 from zeroshard._engine.device.memory import HOST, allocate, carve, fingerprint, plain
 from zeroshard._engine.device.pool import Pool
 from zeroshard._engine.device.tiers import FileTier, PinnedTier, Tier, choose_tier, pinned_blocks
+from zeroshard._engine.device.waits import Cause
 from zeroshard._engine.device.worker import Worker
 
 __all__ = [
     "HOST",
     "Arena",
+    "Cause",
     "Device",
     "FileTier",
     "PinnedTier",

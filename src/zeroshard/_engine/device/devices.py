@@ -15,6 +15,7 @@ from torch import Tensor
 
 from zeroshard._engine.device.heap import trim_heap
 from zeroshard._engine.device.memory import HOST, allocate
+from zeroshard._engine.device.waits import Cause, Waits
 from zeroshard._engine.device.worker import Worker
 from zeroshard._torch_private import foreach_norm
 
@@ -28,6 +29,9 @@ class Stream(IntEnum):
     DOWNLOAD = 2  # the side path's. It never follows a collective that other ranks have yet to launch
 
 
+_CAUSES = {Stream.GATHER: Cause.GATHERS, Stream.REDUCE: Cause.REDUCTIONS, Stream.DOWNLOAD: Cause.OFFLOAD}
+
+
 @dataclass(slots=True)
 class Work:
     """Something in flight. It keeps its buffers alive, so it must be waited for before it is dropped."""
@@ -36,6 +40,7 @@ class Work:
     what: str = ""
     buffers: tuple[Tensor, ...] = ()
     origin: torch.Stream | None = None  # the stream that allocated the buffers, and will reuse them
+    cause: Cause = Cause.OFFLOAD  # to which `stats` puts down a wait for it
 
 
 class Device:
@@ -50,6 +55,7 @@ class Device:
     def __init__(self, where: torch.device, watch: Watch, worker: Worker | None) -> None:
         """Without a worker, jobs are simply done."""
         self.where = where
+        self.waits = Waits(where)
         self._watch = watch
         self._worker = worker
 
@@ -61,11 +67,13 @@ class Device:
         if self._worker is None:
             job()
             return Work(None)
-        return Work(self._worker.submit(job), what, buffers)
+        return Work(self._worker.submit(job), what, buffers, cause=_CAUSES[stream])
 
     def wait(self, work: Work) -> None:
         """Make what is computed from now on follow `work`. An accelerator's host does not stop for that."""
-        self.synchronize(work)
+        if work.event is not None:
+            with self.waits.waiting(work.cause):
+                self.synchronize(work)
 
     def synchronize(self, work: Work) -> None:
         """Stop this thread until `work` is done."""
@@ -122,12 +130,13 @@ class Accelerator(Device):
         side.wait_stream(compute)
         with side:
             job()
-        return Work(side.record_event(), what, buffers, compute)
+        return Work(side.record_event(), what, buffers, compute, _CAUSES[stream])
 
     def wait(self, work: Work) -> None:
         if work.event is not None:
             compute = torch.accelerator.current_stream(self.where.index)
-            compute.wait_event(work.event)
+            with self.waits.waiting(work.cause):
+                compute.wait_event(work.event)
             if work.origin is not None and work.origin != compute:
                 work.origin.wait_event(work.event)
 

@@ -75,6 +75,7 @@ class Session:
         self.launches = 0  # equal on all ranks whenever they meet
         self.issued = 0  # the collectives that those launches have made
         self.waited = 0.0
+        self.waited_for_ranks = 0.0  # the part of `waited` that was spent in rounds
         self.exchanging = False  # inside a request or a launch, where nothing else may begin
         self.in_meeting: str | None = None
         self._others, self._process = others, os.getpid()
@@ -375,7 +376,8 @@ class Session:
                 break
             self.clients[response.key[0]].join(response.key, void=False)
         assert response is not None
-        self.waited = before + time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        self.waited, self.waited_for_ranks = before + seconds, self.waited_for_ranks + seconds
         self.line.suspect(request.timeout)
         if response.error is not None:
             self._abandoned = 0
