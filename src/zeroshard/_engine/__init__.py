@@ -15,6 +15,7 @@ from zeroshard._engine.attach.checks import check_model
 from zeroshard._engine.attach.contexts import any_failure, context_for
 from zeroshard._engine.attach.gathered import gathered
 from zeroshard._engine.attach.late_optimizers import adopted
+from zeroshard._engine.attach.modules import patch_of
 from zeroshard._engine.attach.optimizer_state import StateView
 from zeroshard._engine.attach.optimizers import Adopted, adoption_of
 from zeroshard._engine.attach.registry import BINDINGS, MODELS, Binding, Sharded, sharded_in, sharded_of
@@ -33,6 +34,7 @@ __all__ = [
     "check_model",
     "context_for",
     "gathered",
+    "patch_of",
     "sharded_in",
     "sharded_of",
     "skip_backward",

@@ -22,6 +22,7 @@ class Kind:
     reduce: torch.dtype  # in which gradients travel and are summed
     trainable: bool  # when the model was sharded
     scope: Scope
+    route: int = 0  # which ranks share it: 0 for a whole shard group, and another for those that have the same experts
 
     @classmethod
     def of(cls, parameter: torch.Tensor, config: Config, scope: Scope, keep_dtype: bool) -> "Kind":

@@ -54,9 +54,8 @@ def assemble(
     lease, bindings, buffers = Lease(), Bindings(), Buffers(model, device)
     frozen = not any(layout.kind.trainable for layout in plan.layouts)
     with plain(), session.meeting("shard()", None, timeout, transfers=True):
-        engine = equip(
-            plan.layouts, config, context, group, device, bindings, functools.partial(backward.attend, session)
-        )
+        attend, first = functools.partial(backward.attend, session), session.rank - session.rank % ranks
+        engine = equip(plan.layouts, config, context, group, device, bindings, attend, [range(first, first + ranks)])
         sharded = Sharded(engine, config, weakref.ref(model), bindings, buffers, optimizer_scope)
         buffers.move_to_device()
         buffers.follow_rank_0(session.meet("shard()", buffers.signature(), timeout=timeout), engine.broadcast)

@@ -144,6 +144,12 @@ class Patch:
             attributes.update(patched)
 
 
+def patch_of(module: nn.Module) -> Patch:
+    """That of a module of a sharded model."""
+    patch: Patch = vars(module)["__deepcopy__"].__self__
+    return patch
+
+
 def _for_state_dict(binding: Binding, destination: dict[str, Any]) -> Tensor:
     unit = binding.unit
     if unit.residence is Residence.WHOLE and unit.whole.is_cpu and unit.kind.exact == unit.kind.compute:

@@ -2,13 +2,13 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 
 from zeroshard._config import Config
-from zeroshard._engine.comm import Reducer, open_transport, over_network
+from zeroshard._engine.comm import Reducer, Transport, open_transport, over_network
 from zeroshard._engine.device import Device, Tier, Work, choose_tier, keep_heap, open_device, usable_cores
 from zeroshard._engine.runtime.context import Context
 from zeroshard._engine.runtime.engine import Engine
@@ -31,12 +31,12 @@ def equip(
     where: torch.device,
     surface: Surface,
     accumulating: Callable[[], bool],
+    routes: Sequence[Sequence[int]],
 ) -> Engine:
-    """Inside a meeting: an engine whose units have memory, but no values yet."""
+    """Inside a meeting: an engine whose units have memory, but no values yet. `routes` has the ranks of each `Kind.route`."""
     session, policy, number = context.session, Policy.of(config), context.session.meetings
     ranks, retain, elements = shard_group_size(config, session.size), policy.defragment, sum(x.size for x in layouts)
     position = session.rank % ranks
-    peers = context.peers(range(session.rank - position, session.rank - position + ranks))
     watch = functools.partial(session.wait, timeout=policy.timeout)
     worker = context.transfers if session.size > 1 else None
     meet = functools.partial(session.meet, "shard()", timeout=policy.timeout)
@@ -45,42 +45,41 @@ def equip(
     if config.memory.memory_defragmentation:
         keep_heap()
 
-    def own_group() -> dist.ProcessGroup:
-        return group if ranks == session.size else context.subgroup(group, peers, policy.timeout)
+    def join(members: Sequence[int], wanted: str) -> Transport:
+        peers, capacity = context.peers(members), _LEAST_CAPACITY + _CAPACITY_PER_ELEMENT * elements
 
-    capacity = _LEAST_CAPACITY + _CAPACITY_PER_ELEMENT * elements
-    transports = [
-        open_transport(peers, device, config.transport, meet, watch, capacity=capacity, retain=retain)
-        or over_network(peers, device, context.wire, own_group, retain=retain)
-    ]
-    if ranks < session.size:
-        across = context.peers(range(position, session.size, ranks))
-        others = functools.partial(context.subgroup, group, across, policy.timeout)
-        transports.append(over_network(across, device, context.wire, others, retain=retain))
-    bits = config.memory.compression_bits if config.memory.gradient_compression else None
-    reducers = [Reducer(transport, bits) for transport in transports]
+        def own_group() -> dist.ProcessGroup:
+            return group if peers.size == session.size else context.subgroup(group, peers, policy.timeout)
+
+        near = open_transport(peers, device, wanted, meet, watch, capacity=capacity, retain=retain)
+        return near or over_network(peers, device, context.wire, own_group, retain=retain)
+
+    transports = [join(route, config.transport) for route in routes]
+    across = join(range(position, session.size, ranks), "network") if ranks < session.size else None
 
     with session.agreeing("shard()", policy.timeout):  # one rank's disk may be unusable
         own = Tier(where)
         expected = offloaded_sizes(layouts, position, policy)
-        capacity = _LEAST_CAPACITY + _CAPACITY_PER_ELEMENT * elements // ranks
+        capacity = _LEAST_CAPACITY + _CAPACITY_PER_ELEMENT * elements // min(map(len, routes))
         offloads = policy.offload_parameters or policy.offload_optimizer
         away = choose_tier(own, config.memory.offload_dir, expected, capacity) if offloads else own
     tiers = Tiers(away if policy.offload_parameters else own, away if policy.offload_optimizer else own)
 
     units = []
     for index, layout in enumerate(layouts):
-        residence, whole = Residence.WHOLE, None
+        residence, whole, route = Residence.WHOLE, None, transports[layout.kind.route]
         if policy.whole_parameters:  # not in shared memory, where a forked child would not get a copy of its own
             whole = device.allocate(layout.size, layout.kind.compute)
         else:
-            whole = None if tiers.parameters.offloaded else transports[0].share(layout.size, layout.kind.compute)
+            whole = None if tiers.parameters.offloaded else route.share(layout.size, layout.kind.compute)
             residence = Residence.SHARDED if whole is None else Residence.SHARED
-        units.append(Unit(index, layout, position, where, tiers, residence, whole))
+        units.append(Unit(index, layout, route.peers.rank, where, tiers, residence, whole))
+    transfers = Transfers(number, context, group, device, transports, across, policy, accumulating, Work(None))
+    bits = config.memory.compression_bits if config.memory.gradient_compression else None
+    engine = Engine(units, transfers, bits, surface)
     if session.rank == 0:
-        _warn_of_idle_settings(config, policy, device, reducers, units[0])
-    transfers = Transfers(number, context, group, device, transports[0], policy, accumulating, Work(None))
-    return Engine(units, transfers, reducers, surface)
+        _warn_of_idle_settings(config, policy, device, engine.reductions.reducers, units[0])
+    return engine
 
 
 def _warn_of_idle_settings(config: Config, policy: Policy, device: Device, reducers: list[Reducer], unit: Unit) -> None:

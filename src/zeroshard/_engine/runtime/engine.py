@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroshard._engine.comm import Reducer
 from zeroshard._engine.device import Tier, plain
 from zeroshard._engine.runtime.offers import Offers, listed
 from zeroshard._engine.runtime.reductions import Reductions, Surface, Usage
@@ -26,19 +25,20 @@ _CLEARED = "cleared"
 class Engine:
     """It is the session's `Client`, and the stand-ins' `Store`."""
 
-    def __init__(self, units: list[Unit], transfers: Transfers, reducers: list[Reducer], surface: Surface) -> None:
+    def __init__(self, units: list[Unit], transfers: Transfers, bits: int | None, surface: Surface) -> None:
         self.units, self.transfers, self.tiers = units, transfers, units[0].tiers
         self.session, self.device, self.policy = transfers.context.session, transfers.device, transfers.policy
-        self.names, self.shard_group = self.session.names, transfers.transport.peers.ranks
-        self.transports = [reducer.transport for reducer in reducers]
+        self.names, self.shard_group = self.session.names, transfers.routes[0].peers.ranks
+        self.transports = transfers.transports
         self.optimizers: list[OptimizerShards] = []
         offers = Offers(units, self.optimizers, transfers)
         self.side = SidePath(transfers, offers)
         self.unsharder = Unsharder(units, transfers, offers, self.side)
-        self.reductions = Reductions(units, transfers, self.side, surface, reducers)
+        self.reductions = Reductions(units, transfers, self.side, surface, bits)
         self.stepper = Stepper(transfers, self.unsharder, surface)
         self.syncing = True  # False inside no_sync()
         self.released = False
+        self.asleep = False  # from sleep() until wake()
         self._surface = surface
         self._turn = 0  # how often gradients have been finalized: equal on all ranks
         self._announced = self._cleared = -1  # the last turn whose gradients this rank, and all ranks, have cleared
@@ -122,14 +122,21 @@ class Engine:
                 f"The sharded model{f' of {member.name}' if member else ''} has been deleted, and its shards with it. "
                 "Keep a reference to the model, or take a copy with state_dict() or clone() first."
             )
+        if self.asleep:
+            raise UnsupportedError(
+                f"The model{f' of {member.name}' if member else ''} is asleep. Call zeroshard.wake(model) on all ranks."
+            )
         self.session.check_process(member.name if member else "The model")
 
     # What stand-ins need.
 
-    def broadcast(self, buffer: Tensor, what: str) -> bool:
-        """Inside a meeting: give all ranks rank 0's bytes. Returns whether this is another rank."""
-        self.transfers.broadcast(buffer, what)
+    def broadcast(self, buffer: Tensor, what: str, unit: Unit | None = None) -> bool:
+        """Inside a meeting: as `Transfers.broadcast`. Returns whether this rank is not the first."""
+        self.transfers.broadcast(buffer, what, unit)
         return self.session.rank > 0
+
+    def first_with(self, unit: Unit) -> int:
+        return self.transfers.first_with(unit)
 
     def make_readable(self, member: Member, field: Field, *, finalize: bool = True) -> None:
         """Before any use of a stand-in."""

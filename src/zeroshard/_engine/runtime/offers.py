@@ -1,6 +1,7 @@
 """What an owner offers when a rank reads something. The subject of a read is flat, since it travels in a request:
 
 ("parameter" | "exact" | "gradient", unit)                the owner's range of a flat buffer
+("member", "parameter" | "exact", unit, member)           the owner's part of one parameter
 ("norms", "parameter" | "gradient", order, members)       the norm of the owner's part of each member
 ("state", optimizer, key, dtype, unit, member)            the owner's part of one tensor of optimizer state
 """
@@ -12,6 +13,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from zeroshard._engine.comm import Transport
 from zeroshard._engine.device import Tier
 from zeroshard._engine.runtime.transfers import Transfers
 from zeroshard._engine.schedule import Key, mask_of, ranks_in
@@ -24,13 +26,21 @@ class Offers:
     def __init__(self, units: list[Unit], optimizers: list[OptimizerShards], transfers: Transfers) -> None:
         self._units, self._optimizers, self._transfers = units, optimizers, transfers
 
+    def route(self, subject: Key) -> Transport:
+        """To the owners. Norms come from the whole shard group, so that they cover all experts."""
+        if subject[0] == "norms":
+            return self._transfers.routes[0]
+        return self._transfers.route(self._units[subject[{"state": 4, "fetch": 2, "member": 2}.get(subject[0], 1)]])
+
     def outline(self, subject: Key) -> tuple[Sequence[int], torch.dtype]:
         """The cuts and the dtype of the buffer that the offers make together."""
         if subject[0] == "norms":
             count = sum(len(indices) for _, indices in _parsed(subject[3]))
-            return range(0, count * self._transfers.transport.peers.size + 1, count), torch.float64
+            return range(0, count * self.route(subject).peers.size + 1, count), torch.float64
         if subject[0] == "state":
             return self._units[subject[4]].members[subject[5]].cuts, getattr(torch, subject[3])
+        if subject[0] == "member":
+            return self._units[subject[2]].members[subject[3]].cuts, self.outline(subject[1:3])[1]
         unit = self._units[subject[1]]
         if subject[0] == "exact":
             return unit.layout.cuts, unit.exact()[0].dtype
@@ -46,6 +56,9 @@ class Offers:
             self._transfers.await_update(unit)
             shards = self._optimizers[subject[1]]
             tensor, tier = shards.part(unit.members[subject[5]], subject[2]), shards.tier
+        elif subject[0] == "member":
+            tensor, tier = self._stored(unit := self._units[subject[2]], subject[1])
+            tensor = unit.members[subject[3]].in_shard(tensor)
         else:
             tensor, tier = self._stored(self._units[subject[1]], subject[0])
         return tensor if bring is None else bring(tensor), tier

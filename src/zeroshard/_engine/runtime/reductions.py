@@ -49,14 +49,15 @@ class _Reduction:
 
 class Reductions:
     def __init__(
-        self, units: list[Unit], transfers: Transfers, side: SidePath, surface: Surface, reducers: list[Reducer]
+        self, units: list[Unit], transfers: Transfers, side: SidePath, surface: Surface, bits: int | None
     ) -> None:
-        """`reducers` are the one within this rank's shard group and, if there are others, the one across them."""
+        """`bits` are those of compression, if any."""
         self.steps = 0  # of the whole run; checkpoints keep it, since it seeds compression
         self._units, self._transfers, self._side, self._surface = units, transfers, side, surface
-        self._reducer, *self._replicas = reducers
+        self.reducers = [Reducer(transport, bits) for transport in transfers.transports]
+        self._replicas = self.reducers[len(transfers.routes) :]
         self._session, self._policy, self._device = transfers.context.session, transfers.policy, transfers.device
-        self._pool = transfers.transport.pool
+        self._pool = transfers.routes[0].pool
         self._in_flight: deque[_Reduction] = deque()
         self._homes: dict[Unit, Sum] = {}  # stage 1's sums inside `local`, while that is in other use
         self._seeds = (0, 0)  # the step, and how many seeds were drawn in it
@@ -104,7 +105,7 @@ class Reductions:
             self.begin(unit)
             gradient.reductions += 1
             gradient.inbox = gradient.inbox or Sum(unit.members, torch.empty_like(received), Tier(HOST))
-            gradient.inbox.values().add_(received, alpha=1 / self._transfers.transport.peers.size)
+            gradient.inbox.values().add_(received, alpha=1 / self._transfers.route(unit).peers.size)
 
     def abandon(self) -> None:
         """A backward pass has ended in an exception, at a different point on each rank."""
@@ -205,7 +206,9 @@ class Reductions:
                 if zeroed or (zeroed is None and buffer is None):
                     foreach_zero([member.in_shard(values) for member in zeroed] if zeroed else [values])
                 if buffer is not None:
-                    self._reducer.reduce(unit.layout.cuts, buffer, values, seed, add=zeroed is not None)
+                    self.reducers[unit.kind.route].reduce(
+                        unit.layout.cuts, buffer, values, seed, add=zeroed is not None
+                    )
                 if averaged:  # what was there before the pass is equal in all groups, so the mean leaves it as it is
                     self._replicas[0].average(values, torch.promote_types(unit.kind.reduce, values.dtype), seed + 1)
                 if values is not resting:  # clipping would otherwise sweep the host's memory for the norms
@@ -222,7 +225,7 @@ class Reductions:
         while sum(reduction.nbytes for reduction in self._in_flight) > IN_FLIGHT_BYTES:
             self.drain(len(self._in_flight) - 1)
         self.drain(self._policy.most_reductions - 1)
-        return self._pool.take(unit.size, unit.kind.reduce)
+        return self._transfers.route(unit).pool.take(unit.size, unit.kind.reduce)
 
     def _finish(self, unit: Unit) -> None:
         while any(reduction.unit is unit for reduction in self._in_flight):
@@ -255,7 +258,7 @@ class Reductions:
         gradient, tier, owned = unit.gradient, unit.tiers.optimizer, unit.stop - unit.start
         if gradient.total is None:
             if self._policy.whole_gradients:
-                gradient.local = self._transfers.transport.allocate(unit.size, unit.kind.gradient)
+                gradient.local = self._transfers.route(unit).allocate(unit.size, unit.kind.gradient)
             inside = None if gradient.local is None or tier.offloaded else carve(gradient.local, unit.start, (owned,))
             tensor = tier.allocate(owned, unit.kind.gradient) if inside is None else inside
             gradient.total = Sum(unit.members, tensor, tier)
@@ -279,7 +282,7 @@ class Reductions:
         return zlib.crc32(repr((self._session.rank, self._seeds)).encode())
 
     def _require_agreement(self, usages: list[Usage], units: list[Unit]) -> None:
-        size = self._transfers.transport.peers.size
+        size = self._transfers.routes[0].peers.size
         for unit in units:
             masks, discards = zip(*(usage.get(str(unit.index), ("0", 0)) for usage in usages), strict=True)
             if self._policy.strict and len(set(masks)) > 1:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroshard._engine.comm import ranges
+from zeroshard._engine.comm import Peers, ranges
 from zeroshard._engine.device import HOST
 from zeroshard._engine.runtime.offers import Offers
 from zeroshard._engine.runtime.transfers import Transfers
@@ -24,39 +24,37 @@ _Messages = Iterable[tuple[int, Tensor]]
 
 
 class SidePath:
-    """Ranks are numbered within the shard group here. The `serve` methods run on the session's server thread."""
+    """Ranks are numbered among the owners here. The `serve` methods run on the session's server thread."""
 
     def __init__(self, transfers: Transfers, offers: Offers) -> None:
         self.bytes_sent = 0
         self._transfers, self._offers, self._device = transfers, offers, transfers.device
-        self._peers = transfers.transport.peers
-        self._others = sorted(self._peers.others)
         self._handed: queue.SimpleQueue[Tensor] = queue.SimpleQueue()  # gloo cannot send to oneself
         self._warned = transfers.device.is_host
 
     def gather(self, response: Response, out: Tensor) -> None:
         self._warn()
-        subject, rank = response.key[1:], self._peers.rank
+        subject, owners = response.key[1:], self._owners(response)
         cuts, _ = self._offers.outline(subject)
         host = out if out.is_cpu else self._device.staging(len(out), out.dtype)
         # Before any use of the device: it may be stuck behind a collective, and the senders must not wait.
-        self._await(response, receives=[(other, ranges(host, cuts)[other]) for other in self._others])
+        self._await(response, receives=[(other, ranges(host, cuts)[other]) for other in owners.others])
         out.copy_(host, non_blocking=True)
         own, tier = self._offers.own(subject)
         with tier.using(own, write=False):
-            ranges(out, cuts)[rank].copy_(own, non_blocking=True)
+            ranges(out, cuts)[owners.rank].copy_(own, non_blocking=True)
 
     def reduce(self, response: Response, unit: Unit, buffer: Tensor) -> None:
         self._warn()
         parts = ranges(self._device.to_host(buffer, self._device.mark()), unit.layout.cuts)
-        self._handed.put(parts[self._peers.rank])
-        self._await(response, sends=[(rank, parts[rank]) for rank in self._others])
+        self._handed.put(parts[(owners := self._owners(response)).rank])
+        self._await(response, sends=[(rank, parts[rank]) for rank in owners.others])
         self._transfers.context.session.await_side(response.side, self._transfers.policy.timeout)
 
     def fetch(self, response: Response) -> list[Any]:
         """The other owners' answers."""
         answers = []
-        for rank in self._others:
+        for rank in sorted(self._owners(response).others):
             self._await(response, receives=[(rank, size := torch.zeros(1, dtype=torch.int64, device=HOST))])
             self._await(response, receives=[(rank, data := torch.empty(int(size), dtype=torch.uint8, device=HOST))])
             # They come from ranks of this job, and optimizers keep objects of any class.
@@ -64,7 +62,8 @@ class SidePath:
         return answers
 
     def readers(self, response: Response) -> list[int]:
-        return [rank for rank in self._others if response.ranks >> self._peers.ranks[rank] & 1]
+        owners = self._owners(response)
+        return [rank for rank in owners.others if response.ranks >> owners.ranks[rank] & 1]
 
     def download(self, tensor: Tensor) -> Tensor:
         return self._device.to_host(tensor, self._transfers.written)
@@ -85,20 +84,24 @@ class SidePath:
     def serve_reduce(self, response: Response, unit: Unit) -> Iterator[Tensor]:
         """This rank's range of each giver's buffer, in the order of their ranks. Each is valid until the next."""
         part = torch.empty(unit.stop - unit.start, dtype=unit.kind.reduce, device=HOST)
-        for rank, member in enumerate(self._peers.ranks):
-            if response.ranks >> member & 1 and rank == self._peers.rank:
+        for rank, member in enumerate((owners := self._owners(response)).ranks):
+            if response.ranks >> member & 1 and rank == owners.rank:
                 yield self._handed.get()
             elif response.ranks >> member & 1:
                 self._move(response, receives=[(rank, part)])
                 yield part
+
+    def _owners(self, response: Response) -> Peers:
+        return self._offers.route(response.key[1:]).peers
 
     def _await(self, response: Response, sends: _Messages = (), receives: _Messages = ()) -> None:
         timeout = self._transfers.policy.timeout
         self._transfers.context.aside(lambda: self._move(response, sends, receives), _WHAT, timeout)
 
     def _move(self, response: Response, sends: _Messages = (), receives: _Messages = ()) -> None:
-        outgoing = [(self._peers.ranks[rank], tensor) for rank, tensor in sends]
-        incoming = [(self._peers.ranks[rank], tensor) for rank, tensor in receives]
+        ranks = self._owners(response).ranks
+        outgoing = [(ranks[rank], tensor) for rank, tensor in sends]
+        incoming = [(ranks[rank], tensor) for rank, tensor in receives]
         self.bytes_sent += sum(tensor.nbytes for _, tensor in outgoing)
         self._transfers.context.wire.move(_TAGS + response.side % _TAGS, outgoing, incoming)
 

@@ -20,12 +20,24 @@ class Transfers:
     context: Context
     group: dist.ProcessGroup
     device: Device
-    transport: Transport  # within this rank's shard group
+    routes: list[Transport]  # by `Kind.route`; the first joins this rank's whole shard group
+    across: Transport | None  # to the ranks in this one's place in the other shard groups
     policy: Policy
     # Whether this thread is in a backward pass that adds to gradients, so that all ranks must come anyway.
     accumulating: Callable[[], bool]
     written: Work  # all state, as of the last meeting
     broadcast_bytes: int = 0
+
+    @property
+    def transports(self) -> list[Transport]:
+        return self.routes if self.across is None else [*self.routes, self.across]
+
+    def route(self, unit: Unit) -> Transport:
+        return self.routes[unit.kind.route]
+
+    def first_with(self, unit: Unit) -> int:
+        """The first of all the ranks whose unit has the same values as this rank's."""
+        return self.route(unit).peers.ranks[0] % self.routes[0].peers.size
 
     def request(self, ask: Ask, subject: Key, doing: str, *, patience: float | None = None) -> Request:
         request = Request(ask, (self.number, *subject), doing, self.policy.timeout, aside=is_destroyed(self.group))
@@ -46,10 +58,17 @@ class Transfers:
         with label("wait", work.what):
             self.device.wait(work)
 
-    def broadcast(self, buffer: Tensor, what: str) -> None:
-        """Inside a meeting: give all ranks, of all shard groups, rank 0's bytes."""
+    def broadcast(self, buffer: Tensor, what: str, unit: Unit | None = None) -> None:
+        """Inside a meeting: give all ranks, of all shard groups, the bytes of rank 0 or of the `first_with` a unit."""
         session = self.context.session
-        if session.size > 1 and buffer.numel():
+
+        def spread() -> None:
+            for transport in filter(None, (self.across, unit and self.route(unit))):
+                transport.gather([0] + [len(buffer)] * transport.peers.size, buffer)
+
+        if unit is not None and unit.kind.route:
+            self.wait(self.launch(Stream.GATHER, what, spread, buffer))
+        elif session.size > 1 and buffer.numel():
             self.broadcast_bytes += 0 if session.rank else buffer.nbytes * (session.size - 1)
             self.wait(self.launch(Stream.GATHER, what, lambda: broadcast(buffer, self.group), buffer))
 

@@ -92,7 +92,7 @@ class Unsharder:
                 if gathers and (own := unit.whole[unit.start : unit.stop]).data_ptr() != unit.shard.data_ptr():
                     _copy(own, unit.shard)
             if gathers:
-                self._transfers.transport.gather(unit.layout.cuts, unit.whole)
+                self._transfers.route(unit).gather(unit.layout.cuts, unit.whole)
 
         with label("gather", unit.name):
             return self._transfers.launch(Stream.GATHER, f"the new values of {unit.description}", job)
@@ -150,14 +150,11 @@ class Unsharder:
 
     def _buffer(self, subject: Key) -> Tensor:
         cuts, dtype = self._offers.outline(subject)
-        return self._transfers.transport.pool.take(cuts[-1], dtype)
+        return self._offers.route(subject).pool.take(cuts[-1], dtype)
 
     def _launch(self, subject: Key, what: str, buffer: Tensor) -> _Gather:
-        transport, (cuts, _), (own, tier) = (
-            self._transfers.transport,
-            self._offers.outline(subject),
-            self._offers.own(subject),
-        )
+        transport, (cuts, _) = self._offers.route(subject), self._offers.outline(subject)
+        own, tier = self._offers.own(subject)
 
         def job() -> None:
             with tier.using(own, write=False):
