@@ -1,6 +1,8 @@
 """What one rank holds, counted from its tensors."""
 
 import dataclasses
+import sys
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from zeroshard._config import ZeroStage
 from zeroshard._config.messages import plain
 from zeroshard._engine import Sharded, sharded_of
+from zeroshard._engine.device import HOST, Cause, Work
 from zeroshard._engine.state import OptimizerShards, Residence, Unit
 from zeroshard._torch_private import tree_map_only
 
@@ -47,6 +50,18 @@ class ZeroStats:
     """Spent waiting for transfers and for other ranks, since `shard`."""
     unused_parameters: tuple[str, ...]
     """The trainable parameters that no rank used for the last step."""
+    peak_bytes: int = 0
+    """The most that this process has allocated on the device since PyTorch's peak was reset; on a CPU, resident."""
+    gather_wait_secs: float = 0.0
+    """How long computation stood still for gathers in the last step, its forward and backward passes included."""
+    reduce_wait_secs: float = 0.0
+    """Likewise for reductions."""
+    offload_wait_secs: float = 0.0
+    """Likewise for copies to and from the host or files, and for the optimizer where that runs on the host."""
+    rank_wait_secs: float = 0.0
+    """How long the host waited to agree with other ranks in that step. An accelerator may have had work meanwhile."""
+    chosen_settings: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
+    """What `memory_budget` has chosen, as keywords of `shard`. None without a budget."""
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, as values that JSON can hold."""
@@ -61,13 +76,29 @@ class ZeroStats:
             "optimizer": f"{self.optimizer_bytes / 2**20:,.1f} MiB",
             "buffers": f"{self.buffer_bytes / 2**20:,.1f} MiB",
             "offloaded": f"{self.offloaded_bytes / 2**20:,.1f} MiB",
+            "peak": f"{self.peak_bytes / 2**20:,.1f} MiB",
             "saved": f"{self.memory_savings:.1%}",
             "sent": f"{self.bytes_sent / 2**20:,.1f} MiB",
             "waited": f"{self.wait_secs:,.2f} s",
             "unused": unused or "none",
         }
         title = f"Stage {self.stage:d}, rank {self.rank} of {self.world_size}"
-        return "\n".join([title, *(f"  {label:<11}{value:>14}" for label, value in rows.items())])
+        waits = {
+            "gathers": self.gather_wait_secs,
+            "reductions": self.reduce_wait_secs,
+            "offload": self.offload_wait_secs,
+            "other ranks": self.rank_wait_secs,
+        }
+        lines = [title, *(f"  {label:<11}{value:>14}" for label, value in rows.items()), "The last step waited for"]
+        lines += (f"  {label:<11}{seconds * 1000:>11,.1f} ms" for label, seconds in waits.items())
+        if self.chosen_settings is not None:
+            keywords = ", ".join(f"{name}={value!r}" for name, value in self.chosen_settings.items())
+            lines += ["The budget chose", f"  {keywords}"]
+        return "\n".join(lines)
+
+
+# What `stats` says of each model that is asleep. `sleep` works it out beforehand.
+WHILE_ASLEEP: weakref.WeakKeyDictionary[Sharded, ZeroStats] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -79,8 +110,14 @@ class _Held:
 
 
 def stats(model: nn.Module) -> ZeroStats:
-    """What this rank holds of a sharded model. Any rank may ask, alone, and nothing is sent."""
+    """What this rank holds of a sharded model. Any rank may ask, alone, and nothing is sent.
+
+    It waits for the device to finish the last step, whose times it reads.
+    """
     engine = (sharded := sharded_of(model)).engine
+    if sharded in WHILE_ASLEEP:
+        return WHILE_ASLEEP[sharded]
+    waits = engine.device.waits.last_step(lambda event: engine.device.synchronize(Work(event, "the last step")))
     engine.await_updates()
     engine.vacate()
     held = [item for unit in engine.units for item in _held(unit, engine.optimizers)]
@@ -111,7 +148,20 @@ def stats(model: nn.Module) -> ZeroStats:
         + engine.transfers.broadcast_bytes,
         wait_secs=engine.session.waited - sharded.waited_before,
         unused_parameters=sharded.unused,
+        peak_bytes=_peak_bytes(engine.device.where),
+        gather_wait_secs=waits[Cause.GATHERS],
+        reduce_wait_secs=waits[Cause.REDUCTIONS],
+        offload_wait_secs=waits[Cause.OFFLOAD],
+        rank_wait_secs=waits[Cause.RANKS],
     )
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device != HOST:
+        return torch.accelerator.max_memory_allocated(device)
+    import resource  # which Windows lacks, where zeroshard can still be imported
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _held(unit: Unit, optimizers: list[OptimizerShards]) -> Iterator[_Held]:

@@ -15,7 +15,9 @@ from zeroshard._config.messages import show
 from zeroshard._engine.runtime import IN_FLIGHT_BYTES
 from zeroshard._engine.state import Residence, shard_dtype
 from zeroshard._errors import ConfigError
-from zeroshard._plan import Layout, Scope, find_scope, shape_of_piece
+from zeroshard._plan import Layout, Scope, find_scope, is_stock, shape_of_piece
+
+_BATCH_ELEMENTS = 1 << 23
 
 
 class Probe:
@@ -29,7 +31,10 @@ class Probe:
             options.pop("capturable", None)  # which a CPU refuses
             self._make = lambda parameters: type(optimizer)(parameters, **options)
         self._state = cache(self._step)
-        self.scope = find_scope(self._optimizer(nn.Parameter(torch.ones(2, 3, device="cpu"))), declared)
+        example = self._optimizer(nn.Parameter(torch.ones(2, 3, device="cpu")))
+        self.scope = find_scope(example, declared)
+        self.in_batches = is_stock(example)
+        self.fused = bool(example.defaults.get("fused"))
 
     def state_bytes(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
         """For a piece of this shape. A state dimension follows the piece's, unless it is kept at 1, as Adafactor's."""
@@ -67,7 +72,8 @@ def unit_bytes(layout: Layout, rank: int, config: Config, probe: Probe | None) -
     offload = offloads_optimizer(config)
     held: Counter[str] = Counter()
     elements = own if config.stage == 3 else layout.size
-    residence = Residence.SHARDED if config.stage == 3 else Residence.WHOLE
+    gathers = config.stage == 3 and (len(layout.cuts) > 2 or offloads_parameters(config))
+    residence = Residence.SHARDED if gathers else Residence.WHOLE
     dtype = shard_dtype(kind, residence, offload == offloads_parameters(config))
     held["offloaded" if offloads_parameters(config) else "param"] += elements * dtype.itemsize
     state = own * kind.exact.itemsize * (kind.has_master and dtype != kind.exact)
@@ -105,3 +111,22 @@ def transfer_bytes(layouts: list[Layout], ranks: int, world_size: int, config: C
     averaged = sorted((2 * layout.size * layout.kind.reduce.itemsize // ranks for layout in trained), reverse=True)
     across = (config.overlap.max_pending_syncs if config.overlap.enabled else 1) * (world_size > ranks)
     return sum(gathered) + sum(reduced[:1]) + sending + sum(averaged[:across])
+
+
+def step_bytes(layouts: list[Layout], rank: int, config: Config, probe: Probe) -> int:
+    """What `optimizer.step()` needs on the device for a while."""
+    trained = [layout for layout in layouts if layout.kind.trainable]
+    if offloads_optimizer(config):
+        return 0
+    if probe.scope == "model":  # whole weights and gradients, and a temporary
+        return 3 * sum(layout.size * layout.kind.exact.itemsize for layout in trained)
+    batch = room = most = 0
+    for layout in trained:
+        kind, own = layout.kind, layout.cuts[rank + 1] - layout.cuts[rank]
+        if probe.in_batches and layout.size > room:
+            batch, room = 0, _BATCH_ELEMENTS
+        room -= layout.size
+        batch += own * kind.exact.itemsize * ((not probe.fused) + (kind.gradient != kind.exact))
+        # After the first step each unit's new state is copied into one block.
+        most = max(most, batch, unit_bytes(layout, rank, config, probe)["optimizer"])
+    return most
