@@ -213,7 +213,7 @@ class HeldOptimizer:
 
     def _device_of(self, held: Held) -> torch.device:
         """Where the optimizer steps it."""
-        return held._binding.unit.tiers.optimizer.device if held._binding and held.is_cut else held.tensor.device
+        return held._binding.unit.tiers.stepping if held._binding and held.is_cut else held.tensor.device
 
 
 class Holdings:
@@ -282,7 +282,8 @@ class Holdings:
         """A tensor of an optimizer's state, straight from where it rests."""
         if self._engine is None or type(tensor) is not Tensor:
             return Outgoing.of(key, tensor)
-        return _resting(self._engine.tiers.optimizer, key, tensor)
+        tiers = (unit.tiers.optimizer for unit in self._engine.units)
+        return _resting(next((tier for tier in tiers if tier.paged), Tier(tensor.device)), key, tensor)
 
     def put_weights(self, values: Mapping[Held, Unread]) -> None:
         """Inside a meeting that writes: read each weight's `span` into its place."""
@@ -342,9 +343,9 @@ def _state_in(table: Any, held: Held) -> State:
 
 def _put_unit(shards: OptimizerShards, unit: Unit, own: Mapping[Member, tuple[State, Any]]) -> None:
     """The large tensors are put as blanks that take no memory, and then read straight into their resting place."""
-    shards.put(unit, {member: _placed(*given, shards.tier.device, blanks=True) for member, given in own.items()})
+    shards.put(unit, {member: _placed(*given, unit.tiers.stepping, blanks=True) for member, given in own.items()})
     large = [(member, *item) for member, (state, _) in own.items() if member.owned for item in _large(state).items()]
-    with shards.tier.using(*shards.tensors(unit), write=True):
+    with unit.tiers.optimizer.using(*shards.tensors(unit), write=True):
         for member, key, value in large:
             value.read_into(shards.states[member][key].view(-1))
 
