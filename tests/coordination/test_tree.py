@@ -63,7 +63,7 @@ def next_message(link):
 
 def test_a_meeting_goes_up_and_down_the_tree(links):
     for rank, link in enumerate(links):
-        link.main.send((1 << rank, Up.MERGE, encode({"request": vars(Request(Ask.MEET, (), "", note=rank == 17))})))
+        link.main.send((1 << rank, Up.ASK, encode({"request": vars(Request(Ask.MEET, (), "", note=rank == 17))})))
     for link in links:
         assert next_message(link)["response"]["notes"] == [[2**SIZE - 1 - 2**17, False], [2**17, True]]
 

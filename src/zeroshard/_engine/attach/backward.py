@@ -182,4 +182,5 @@ def _engines(session: Session) -> list[Engine]:
 
 
 def _finish(session: Session) -> None:
-    finish_backward([engine for engine in _engines(session) if engine.syncing and not engine.released])
+    awake = (engine for engine in _engines(session) if not (engine.released or engine.asleep))
+    finish_backward([engine for engine in awake if engine.syncing])

@@ -1,5 +1,6 @@
 """What every `optimizer.step()` checks and counts, and how one of PyTorch's own optimizers steps some pieces."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -93,14 +94,16 @@ def stock_job(
     kwargs: dict[str, Any],
 ) -> Callable[[Pieces], Callable[[], object]]:
     """PyTorch's optimizers keep nothing outside `state`. So a copy of one can step any pieces, on any thread."""
-    where, step = shards.tier.device, class_step(optimizer)
-    attributes = without_step_hooks(optimizer)
-    # A scaler leaves these on the device. A fused optimizer would fetch them without waiting for the copy.
-    attributes |= {k: attributes[k].to(where) for k in ("grad_scale", "found_inf") if attributes.get(k) is not None}
+    step, stock = class_step(optimizer), without_step_hooks(optimizer)
+
+    @functools.cache
+    def attributes(where: torch.device) -> dict[str, Any]:
+        # A scaler leaves these on the device. A fused optimizer would fetch them without waiting for the copy.
+        return stock | {k: stock[k].to(where) for k in ("grad_scale", "found_inf") if stock.get(k) is not None}
 
     def prepare(pieces: Pieces) -> Callable[[], object]:
         own: dict[int, dict[str, Any]] = {}
-        state = {}
+        state, where = {}, next((piece.device for piece in pieces.values()), device)
         for member, piece in pieces.items():
             if (group := groups.get(member)) is not None:
                 if id(group) not in own:
@@ -108,7 +111,7 @@ def stock_job(
                 own[id(group)]["params"].append(piece)
                 state[piece] = shards.states.setdefault(member, {})
         copy = object.__new__(type(optimizer))
-        vars(copy).update(attributes, state=state, param_groups=list(own.values()))
+        vars(copy).update(attributes(where), state=state, param_groups=list(own.values()))
         return lambda: step(copy, **kwargs) if own else None
 
     return prepare

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zeroshard._engine.device.heap import trim_heap
-from zeroshard._engine.device.memory import HOST, allocate
+from zeroshard._engine.device.memory import HOST, allocate, release_constants
 from zeroshard._engine.device.waits import Cause, Waits
 from zeroshard._engine.device.worker import Worker
 from zeroshard._torch_private import foreach_norm
@@ -187,6 +187,7 @@ class Accelerator(Device):
                 torch.set_num_threads(threads)
 
     def release_cache(self) -> int:
+        release_constants()
         reserved = torch.accelerator.memory_reserved(self.where)
         torch.accelerator.empty_cache()
         trim_heap()

@@ -48,6 +48,10 @@ def fingerprint(tensor: Tensor) -> Tensor:
     return (sums * factors[-len(sums) :]).sum()
 
 
+def release_constants() -> None:
+    _odd_factors.cache_clear()
+
+
 @functools.cache
 def _odd_factors(device: torch.device) -> Tensor:
     generator = torch.Generator(HOST).manual_seed(0)

@@ -1,7 +1,7 @@
 """What all the models of one set of processes share. Process groups may come and go meanwhile."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -33,7 +33,7 @@ class Context:
                 self.aside(functools.partial(self.wire.connect, group, store, address), "gloo to connect", timeout)
             self._connected = True
 
-    def peers(self, ranks: range) -> Peers:
+    def peers(self, ranks: Sequence[int]) -> Peers:
         return Peers(tuple(ranks), ranks.index(self.session.rank), len({self.hosts[rank] for rank in ranks}) == 1)
 
     def subgroup(self, parent: dist.ProcessGroup, peers: Peers, timeout: float) -> dist.ProcessGroup:

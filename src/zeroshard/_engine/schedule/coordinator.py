@@ -72,6 +72,8 @@ class Coordinator:
         if ahead and not any(party.asked.failed for party in waiting):
             self._health.deadlock(ahead)  # a launch inside the meeting would be paired with their collective
             return False
+        if any(map(self._skip, by_ask[Ask.SKIP])):
+            return True
         if fetches := by_ask[Ask.FETCH]:
             return self._transfer(fetches, fetches[0], together=False)
         ended, transfers = by_ask[Ask.END], by_ask[Ask.GATHER] + by_ask[Ask.REDUCE]
@@ -82,6 +84,16 @@ class Coordinator:
         if ended:
             return self._end(ended)
         return self._firmly(transfers) if transfers else self._meet()
+
+    def _skip(self, party: Party) -> bool:
+        """Passing a group's mark counts as a collective of all ranks, so the counts tell who has."""
+        (group,), marks = party.asked.key, f"{self._everyone:x}"
+        mates = [other for other in self._parties.all if other.ranks & group]
+        leads = [mate.seen.counts.get(marks, 0) - party.seen.counts.get(marks, 0) for mate in mates]
+        if max(leads) > 0:
+            return self._answer(Response(Ask.SKIP, (), party.ranks), party.ranks)
+        agreed = not any(leads) and all(mate.request and mate.asked.ask == Ask.SKIP for mate in mates)
+        return agreed and self._answer(Response(Ask.SKIP, (), group, granted=True), group)
 
     def _timed(self, gathers: list[Party], now: float) -> bool:
         first, absent = _neediest(gathers), self._parties.absent
@@ -134,7 +146,8 @@ class Coordinator:
         return self._answer(response, ranks)
 
     def _end(self, ended: list[Party]) -> bool:
-        if others := ranks_of(self._parties.waiting) & ~ranks_of(ended):
+        needy = (party for party in self._parties.waiting if party.asked.ask != Ask.SKIP or self.complete)
+        if others := ranks_of(needy) & ~ranks_of(ended):
             headline = f"This call needs all ranks, and {self._health.miss(ended)} will not come."
             return self._refuse(self._health.report(headline, reports.MISMATCH), others)
         if self.complete:

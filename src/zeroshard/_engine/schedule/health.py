@@ -104,7 +104,7 @@ class Health:
         if waited < min(limit, STUCK_SECS):
             return
         # A transfer is served aside once all absent ranks are ahead. A meeting or a strict request is not.
-        served = any(party.asked.ask in (Ask.GATHER, Ask.REDUCE) and not party.asked.strict for party in needy)
+        served = any(p.asked.ask in (Ask.GATHER, Ask.REDUCE, Ask.SKIP) and not p.asked.strict for p in needy)
         still = [party for party in self._parties.absent if now - party.since > STUCK_SECS]
         blocked, finished = [p for p in still if p.seen.blocked], [p for p in still if p.seen.finished]
         if not served and (stuck := [party for party in self._parties.ahead() if party in blocked]):

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from zeroshard._engine.schedule.joining import Link
 from zeroshard._engine.schedule.monitor import Monitor, Watched
-from zeroshard._engine.schedule.protocol import Message, Request, Response, Up, encode
+from zeroshard._engine.schedule.protocol import Ask, Message, Request, Response, Up, encode
 from zeroshard._errors import RankError, ZeroShardError
 
 _POLL_SECS = 0.2
@@ -30,7 +30,7 @@ class Line:
 
     def send(self, request: Request) -> None:
         self.rounds += 1
-        way = Up.HURRY if self._alone else Up.MERGE
+        way = Up.HURRY if self._alone or request.ask == Ask.SKIP else Up.ASK
         with suppress(OSError):  # the monitor names the rank that has gone
             self._channel.send((self._bit, way, encode({"request": vars(request)})))
 

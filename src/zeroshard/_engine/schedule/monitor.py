@@ -53,7 +53,7 @@ class Monitor:
         self.thread = threading.Thread(target=self._run, name="zeroshard-monitor", daemon=True)
         self.thread.start()
 
-    def send(self, message: Message, way: Up = Up.MERGE) -> None:
+    def send(self, message: Message, way: Up = Up.TELL) -> None:
         """Takes no lock, so that a finalizer may call it. These messages are small enough to be written at once."""
         with suppress(OSError):
             self._link.monitor.send((1 << self._watched.rank, way, encode(message)))
@@ -106,7 +106,7 @@ class Monitor:
     def _take(self, message: Message) -> None:
         match message:
             case {"probe": _}:
-                way = Up.HURRY if len(self._link.relays) == 1 else Up.MERGE
+                way = Up.HURRY if len(self._link.relays) == 1 else Up.TELL
                 self.send({"seen": vars(self._watched.sight())}, way)
             case {"echo": relay}:
                 self._echoes.add(relay)

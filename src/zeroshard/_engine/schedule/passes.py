@@ -7,6 +7,9 @@ So nothing is ever revoked, and no sum depends on timing.
 
 A collective of the user's among all ranks is a mark in the record. A rank launches all that comes before the mark, then
 the collective, and only then what follows. One that the record lacks takes the place of the next mark, or of the end.
+
+The ranks may be divided into groups, as for experts, whose collectives are marks too. Other groups go on past such a
+mark, so a group that has no collective for it must skip it, which its ranks do together or not at all.
 """
 
 import hashlib
@@ -22,6 +25,7 @@ _TOLD_APART = 2  # so many like passes after a meeting have records of their own
 
 class Break(Enum):
     MARK = "a collective of all ranks"
+    GROUP_MARK = "a collective of this rank's group"
     CUT = "anything else that waits for another rank"  # no grant reaches across it
 
 
@@ -53,7 +57,7 @@ class _Record:
                 ):
                     break
                 entries.append(entry)
-            while entries and entries[-1] is Break.MARK:
+            while entries and isinstance(entries[-1], Break):
                 entries.pop()
             digest = hashlib.blake2b(repr(entries).encode(), digest_size=8).hexdigest() if entries else ""
             self.runs[place] = Run(entries, digest, {entry[0][0] for entry in entries if isinstance(entry, tuple)})
@@ -113,8 +117,9 @@ class Recorder:
         self._seen.clear()
 
     def forget(self, client: int) -> None:
-        for name in [name for name in list(self._records) if name[1][0][0] == client]:  # type: ignore[index]
-            self._records.pop(name, None)
+        for name, record in list(self._records.items()):
+            if any(isinstance(entry, tuple) and entry[0][0] == client for entry in record.entries):
+                self._records.pop(name, None)
 
 
 class Grant:
@@ -139,6 +144,9 @@ class Grant:
     def due(self) -> Key | None:
         """The next transfer, unless a mark comes first."""
         return entry[0] if self.entries and isinstance(entry := self.entries[0], tuple) else None
+
+    def at(self, mark: Break) -> bool:
+        return bool(self.entries) and self.entries[0] is mark
 
     def advance(self) -> None:
         if self.entries:

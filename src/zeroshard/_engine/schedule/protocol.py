@@ -23,6 +23,7 @@ class Ask(StrEnum):
     FETCH = "fetch"  # read something of unknown size, always over the side path
     REDUCE = "reduce"  # add to the owners' ranges
     MEET = "meet"  # wait for all ranks to make the same call, and trade notes
+    SKIP = "skip"  # pass a group's mark in a grant with no collective; granted if the whole group asks
     END = "end"  # the program is over; serve the others until all have ended
 
 
@@ -78,9 +79,10 @@ class Response:
 
 
 class Up(IntEnum):
-    MERGE = 0  # a relay may hold it briefly, for equal messages of other ranks
-    HURRY = 1
-    ECHO = 2  # each relay also tells the sender that it has passed it on
+    ASK = 0  # a request. A relay holds it until all ranks below wait too, or briefly, and merges equal ones
+    TELL = 1  # likewise for what a monitor says
+    HURRY = 2
+    ECHO = 3  # each relay also tells the sender that it has passed it on
 
 
 class Down(IntEnum):

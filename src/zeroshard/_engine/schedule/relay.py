@@ -18,7 +18,7 @@ from zeroshard._engine.schedule.protocol import Channel, Down, Message, Packet, 
 
 FAN_OUT = 8
 _LINGER_SECS = 0.05  # how long a message waits for those of the other ranks below
-_DECIDE_SECS = 0.01  # and at the root
+_ROOT_LINGER_SECS = 0.01  # less, since holding it there saves no traffic
 
 
 class Tree:
@@ -60,8 +60,10 @@ class Relay:
         # This process may exit as soon as it hears of a failure, so it is told last.
         self._branches = sorted(branches, key=lambda branch: (branch.rank == rank, branch.thread == Down.MAIN))
         self._coordinator = Coordinator(names, tree.parents, self._respond) if parent is None else None
-        self._held: dict[bytes, int] = {}
-        self._holders = 0
+        self._linger = _ROOT_LINGER_SECS if parent is None else _LINGER_SECS
+        self._held: dict[tuple[int, bytes], int] = {}  # the ranks that have sent each message
+        self._asking = 0  # the ranks that wait for a response, so that the last to come is never held
+        self._telling = 0  # the ranks with any other message that is held
         self._due = math.inf
         self._over = False
 
@@ -98,37 +100,39 @@ class Relay:
         return True
 
     def _up(self, packet: Packet) -> None:
-        (ranks, way, message), now = packet, time.monotonic()
+        ranks, way, message = packet
+        if way == Up.ASK:
+            self._asking |= ranks
+        else:
+            if ranks & self._telling:  # a monitor's messages keep their order
+                self._flush()
+            self._telling |= ranks
         if way == Up.ECHO:
             self._respond(ranks, Down.MONITOR, {"echo": self._rank})
-        if self._coordinator is not None:
-            self._coordinator.receive(ranks, json.loads(message), now)
-            # Deciding looks at every party. With many, doing so for each arrival would take quadratic time.
-            prompt = way != Up.MERGE or self._coordinator.complete
-            self._due = min(self._due, now if prompt else now + _DECIDE_SECS)
-        elif way != Up.MERGE:
-            self._flush(packet)
+        self._held[way, message] = self._held.get((way, message), 0) | ranks
+        if way >= Up.HURRY or self._asking | self._telling == self._below:
+            self._flush()
         else:
-            if ranks & self._holders:  # a rank's messages keep their order
-                self._flush()
-            self._held[message] = self._held.get(message, 0) | ranks
-            self._holders |= ranks
-            self._due = min(self._due, now if self._holders == self._below else now + _LINGER_SECS)
+            self._due = min(self._due, time.monotonic() + self._linger)
 
-    def _flush(self, *also: Packet) -> None:
+    def _flush(self) -> None:
+        held, now = self._held, time.monotonic()
+        self._held, self._telling, self._due = {}, 0, math.inf
         if self._coordinator is not None:
-            self._due = self._coordinator.decide(time.monotonic())
+            for (_, message), ranks in held.items():
+                self._coordinator.receive(ranks, json.loads(message), now)
+            self._due = self._coordinator.decide(now)
         elif self._parent is not None:
-            packets = [(ranks, Up.MERGE.value, message) for message, ranks in self._held.items()]
-            self._held, self._holders, self._due = {}, 0, math.inf
             with suppress(OSError):  # a dead rank shows when its connection is read
-                self._parent.send(*packets, *also)
+                self._parent.send(*((ranks, way, message) for (way, message), ranks in held.items()))
 
     def _respond(self, ranks: int, way: Down, message: Message) -> None:
         self._down((ranks, way, encode(message)))
 
     def _down(self, packet: Packet) -> None:
         ranks, way, message = packet
+        if way == Down.MAIN:
+            self._asking &= ~ranks
         for branch in self._branches:
             if branch.ranks & ranks and (branch.thread in (None, way) or way == Down.LAST):
                 with suppress(OSError):

@@ -71,6 +71,7 @@ class Session:
         self.timeout = 600.0  # that of the latest model, for waits that belong to none
         self.recover: Callable[[], None] = lambda: None  # ends a pass that an exception has left open
         self.thread = threading.get_ident()  # the one that runs the user's loop
+        self.group = 0  # this rank's, as a mask, if all ranks are divided into groups. Set it inside a meeting
         self.meetings = 0
         self.launches = 0  # equal on all ranks whenever they meet
         self.issued = 0  # the collectives that those launches have made
@@ -78,7 +79,7 @@ class Session:
         self.waited_for_ranks = 0.0  # the part of `waited` that was spent in rounds
         self.exchanging = False  # inside a request or a launch, where nothing else may begin
         self.in_meeting: str | None = None
-        self._others, self._process = others, os.getpid()
+        self._others, self._process, self._everyone = others, os.getpid(), (1 << self.size) - 1
         self._recorder, self._grant = Recorder(), Grant()
         self._counts: Counts = {}
         self._abandoned = self._served = self._side_done = self._meetings_left = 0
@@ -126,6 +127,10 @@ class Session:
         if self._recorder.current is not None:
             self._recorder.current.typical = False
 
+    def forget_passes(self, number: int) -> None:
+        """This client's next passes will not be like its last, so this rank offers none of their records."""
+        self._recorder.forget(number)
+
     def transfer(self, request: Request, launch: Callable[[Response], _Result]) -> _Result:
         """Call `launch` once the transfer has its place in the order that all ranks keep. Any rank may, alone."""
         self.recover()
@@ -133,10 +138,8 @@ class Session:
         self._recorder.add(Break.CUT if request.ask == Ask.FETCH else (request.key, firm))
         request.served = self._served = self._served + (request.ask == Ask.GATHER)
         self._cut_others()
-
-        def agree_and_launch() -> _Result:
-            if self._grant.holds(request.key) and self.failure is None:
-                self._catch_up(until=request.key)
+        with self._exchange():
+            if self.failure is None and self._reach(request.key):
                 self._grant.advance()
                 return launch(Response(request.ask, request.key, 1 << self.rank))
             run = self._recorder.expected()
@@ -149,28 +152,28 @@ class Session:
                 self._grant = Grant(run, firm=firm, within=self._recorder.current)
             return launch(response)
 
-        return self._exchange(agree_and_launch)
-
     @contextmanager
     def users_collective(self, ranks: int, *, on_device: bool, single: bool) -> Iterator[None]:
         """Around the launch of a collective of the user's among these ranks. A send or a batch is not `single`."""
         self.recover()
-        mark = single and ranks.bit_count() == self.size
-        self._recorder.add(Break.MARK if mark else Break.CUT)
-        self.catch_up()
-        if ranks.bit_count() > 1:
-            group = f"{ranks:x}" + ON_DEVICE * on_device
-            self._counts = {**self._counts, group: self._counts.get(group, 0) + 1}
+        kind = Break.CUT
+        if single and ranks in (self._everyone, self.group):
+            kind = Break.MARK if ranks == self._everyone else Break.GROUP_MARK
+        self._recorder.add(kind)
+        self.catch_up(kind)
+        if ranks:
+            self._count(ranks, on_device=on_device)
         yield
-        if mark:
-            self._grant.advance()
+        if self._grant.at(kind):
+            self._pass_mark()
             if self._grant.within is not self._recorder.current:
                 self.catch_up()
 
-    def catch_up(self) -> None:
+    def catch_up(self, before: Break = Break.CUT) -> None:
         """Launch what other ranks may be waiting for."""
         if self._grant.entries and self.failure is None:
-            self._exchange(self._catch_up)
+            with self._exchange():
+                self._reach(before)
 
     def meet(self, call: str, note: Any = None, *, timeout: float | None = None, restart: bool = False) -> list[Any]:
         """Wait for all ranks to come to `call`, and return their notes, which are anything that JSON can hold.
@@ -183,16 +186,34 @@ class Session:
 
     @contextmanager
     def meeting(
-        self, call: str, note: Any, timeout: float, *, transfers: bool = False, restart: bool = False
+        self,
+        call: str,
+        note: Any,
+        timeout: float,
+        *,
+        transfers: bool = False,
+        restart: bool = False,
+        brief: bool = False,
     ) -> Iterator[Meeting]:
         """A stretch that all ranks enter and leave together, so that no lone reader sees it half done.
 
         An exception on one rank becomes a RankError on the others. `transfers` says that those may then be stuck in a
         transfer with it, so that they are not waited for long.
+
+        A `brief` one has no second round. Instead each rank serves no reader until it has left, and any exception but
+        a RankError is fatal. It makes no request, and writes to no weights, which other ranks may read in place.
         """
         self.check_free(call)
+        notes = self._meet(_request(call, note, timeout), restart)
+        if brief:
+            try:
+                with self._exchange():
+                    yield Meeting(notes)
+            finally:
+                self._leave()
+            return
         self.thread = threading.get_ident()
-        notes = self.meet(call, note, timeout=timeout, restart=restart)
+        self._leave()
         with self.agreeing(call, timeout, transfers=transfers) as meeting:
             meeting.notes = notes
             yield meeting
@@ -226,12 +247,8 @@ class Session:
 
     def short_meeting(self, call: str, note: Any, timeout: float, body: Callable[[list[Any]], _Result]) -> _Result:
         """One with no second round. Instead each rank serves no reader until it has left. `body` must not fail."""
-        self.check_free(call)
-        notes = self._meet(_request(call, note, timeout))
-        try:
-            return self._exchange(lambda: body(notes))
-        finally:
-            self._leave()
+        with self.meeting(call, note, timeout, brief=True) as meeting:
+            return body(meeting.notes)
 
     def check_free(self, call: str) -> None:
         """Before all that changes or saves state. A signal handler can come at any moment."""
@@ -322,13 +339,14 @@ class Session:
         else:
             self._server.submit(lambda: self._all_announced(*message["all"]))
 
-    def _exchange(self, action: Callable[[], _Result]) -> _Result:
-        """If `action` ends in any error but the coordinator's, the ranks are out of step."""
+    @contextmanager
+    def _exchange(self) -> Iterator[None]:
+        """Around requests and launches. After any error but the coordinator's, the ranks are out of step."""
         if self.exchanging or self._interrupted:
             self.check_free("A use of the sharded model")
         try:
             self.exchanging, self._postponed = True, False
-            return action()
+            yield
         except RankError:
             raise
         except BaseException as error:
@@ -340,7 +358,30 @@ class Session:
             if self._dropped:
                 self._announce_dropped()
 
-    def _catch_up(self, until: Key | None = None) -> None:
+    def _reach(self, goal: Key | Break) -> bool:
+        """Launch what the grant has before a transfer or a break. Returns whether that transfer is then its next."""
+        while isinstance(goal, Break) or not self._grant.holds(goal):
+            self._launch_due()
+            if goal is Break.GROUP_MARK or not self._grant.at(Break.GROUP_MARK):
+                return False
+            # No rank of the group can be in a collective of its own that should come after one of all ranks.
+            skip = Request(Ask.SKIP, (self.group,), "leaving out a collective of its group", self.timeout, aside=True)
+            if goal is not Break.MARK and not self._ask(skip).granted:
+                return False
+            self._pass_mark()
+        self._launch_due(until=goal)
+        return True
+
+    def _pass_mark(self) -> None:
+        if self._grant.at(Break.GROUP_MARK):  # other groups cannot go on until this one has passed it
+            self._count(self._everyone, on_device=False)
+        self._grant.advance()
+
+    def _count(self, ranks: int, *, on_device: bool) -> None:
+        group = f"{ranks:x}" + ON_DEVICE * on_device
+        self._counts = {**self._counts, group: self._counts.get(group, 0) + 1}
+
+    def _launch_due(self, until: Key | None = None) -> None:
         while (key := self._grant.due()) is not None and key != until:
             issued = self.issued
             try:
@@ -362,7 +403,6 @@ class Session:
         if self.line is None:
             return Response(request.ask, request.key, 1, notes=[(1, request.note)])
         self.line.monitor.check()
-        self._catch_up()
         request.counts, request.abandoned = self._counts, self._abandoned
         start, before = time.perf_counter(), self.waited
         self.line.suspect(None)
@@ -370,7 +410,8 @@ class Session:
         while response := self.line.receive(request.doing, request.timeout):
             self.await_side(response.after, request.timeout)
             # All ranks are at one point, so they may drop the rest of a grant. A timer must not decide that for a sum.
-            if response.ask == Ask.MEET or not (response.side or response.void or self._grant.firm > response.firm):
+            together = not (response.side or response.void or response.ask == Ask.SKIP)
+            if response.ask == Ask.MEET or (together and response.firm >= self._grant.firm):
                 self._grant = Grant()
             if response.ranks >> self.rank & 1:
                 break
@@ -388,15 +429,13 @@ class Session:
         self.recover()
         self._recorder.add(Break.CUT)
         self._cut_others()
-
-        def meet() -> Response:
-            response = self._ask(request)
+        with self._exchange():
+            if self.failure is None:
+                self._reach(Break.CUT)
+            (_, first), *others = self._ask(request).notes
             self._counts = {} if restart else self._counts
             self._abandoned = self._served = 0
             self.meetings += 1
-            return response
-
-        (_, first), *others = self._exchange(meet).notes
         self._recorder.met()
         notes = [first] * self.size
         for ranks, note in others:
