@@ -11,11 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import (
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
+    SerializerFunctionWrapHandler,
+    TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -73,7 +78,29 @@ def _named(value: Any) -> Any:
     return {str(name): item for name, item in value.items()} if isinstance(value, Mapping) else value
 
 
+def _switch_or_share(value: object, convert: ValidatorFunctionWrapHandler) -> object:
+    with contextlib.suppress(ValidationError):
+        if 0 <= (share := convert(value)) <= 1:
+            return bool(share) if share in (0, 1) else share
+    raise ValueError("should be true, false, or a share between 0 and 1")
+
+
+def _budget(value: object) -> object:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError, OverflowError):
+            text = value.strip() if isinstance(value, str) else str(int(value))
+            # Pydantic would read the start of "20,5GB" or "20GB each", and take "20G" for decimal.
+            valid = re.fullmatch(r"\d+|\d*\.?\d+ ?([kmgt]i?)?b", text, re.IGNORECASE)
+            if valid and (nbytes := int(TypeAdapter(ByteSize).validate_python(text))) >= 1:
+                return nbytes
+    raise ValueError('should be a number of bytes, a size such as "20GiB" or "500MB", or "auto"')
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
+Share = Annotated[bool | float, WrapValidator(_switch_or_share)]
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_bool)]
 
 
@@ -105,6 +132,12 @@ class Settings(BaseModel):
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """A copy with some fields changed, and checked. A section given as a dict merges into that section."""
         return self.model_validate(merged(self.model_dump(exclude_unset=True), update or {}))
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle of an earlier release lacks the fields that have been added since."""
+        fields = type(self).model_fields
+        defaults = {name: field.get_default(call_default_factory=True) for name, field in fields.items()}
+        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
 
     @classmethod
     @contextlib.contextmanager
@@ -140,8 +173,8 @@ class OverlapConfig(Settings):
     )
     detect_unused_parameters: bool = Field(
         default=True,
-        description="False promises that all ranks use all parameters in one order, and ranks stop voting before each "
-        "transfer. A broken promise, or a call by one rank alone, is an error.",
+        description="False makes it an error if ranks use different parameters, or use them in different orders, or if "
+        "one rank reads them alone. It saves no messages.",
     )
 
 
@@ -154,11 +187,19 @@ class MemoryOptimizationConfig(Settings):
         default=None,
         description="The default for parameter_offloading and optimizer_offloading, where the stage allows.",
     )
-    parameter_offloading: bool | None = Field(
-        default=None, description="Parameter shards rest off the device. Needs stage 3."
+    parameter_offloading: Share | None = Field(
+        default=None, description="Parameter shards rest off the device: all, or this share of them. Needs stage 3."
     )
-    optimizer_offloading: bool | None = Field(
-        default=None, description="Optimizer state, master weights and gradient shards rest off the device."
+    optimizer_offloading: Share | None = Field(
+        default=None,
+        description="Optimizer state, master weights and gradient shards rest off the device: all, or this share.",
+    )
+    step_on_device: bool | None = Field(
+        default=None, description="Offloaded optimizer state visits the device for each step. Unset: the host steps it."
+    )
+    activation_offloading: Share | None = Field(
+        default=None,
+        description="What the blocks save for backward waits in host memory: of all blocks, or of this share of them.",
     )
     gradient_compression: bool | None = Field(default=None, description="Gradients cross the network quantised.")
     memory_defragmentation: bool | None = Field(
@@ -192,8 +233,8 @@ class MemoryOptimizationConfig(Settings):
             raise ValueError("should be the path of a directory")
         return os.path.expanduser(path)
 
-    def _offloads(self, switch: bool | None) -> bool:
-        """The value of one of the two offload switches, before the stage has its say."""
+    def _offloads(self, switch: float | None) -> float:
+        """The share that one of the two offload switches stands for, before the stage has its say."""
         if switch is not None:
             return switch
         if self.cpu_offloading is not None:
@@ -234,6 +275,11 @@ class GradScalerConfig(Settings):
 class Config(Settings):
     """Every setting of `shard`. A section may be given as a dict."""
 
+    memory_budget: Annotated[int | Literal["auto"], BeforeValidator(_budget)] | None = Field(
+        default=None,
+        description='The device memory of each rank: bytes, a size such as "20GiB", or "auto" for what is free. The '
+        "settings that trade memory for speed are then chosen to fit, unless they are given.",
+    )
     stage: ZeroStage = Field(
         default=ZeroStage.STAGE2,
         description="What is split across ranks: optimizer state (1), gradients too (2), parameters too (3).",
@@ -247,6 +293,15 @@ class Config(Settings):
     reshard_after_forward: bool = Field(
         default=True, description="False: stage 3 keeps a unit gathered from forward to backward."
     )
+    kept_units: CountOrZero | None = Field(
+        default=None, description="So many units stay gathered at stage 3, counted from the model's end. Unset: none."
+    )
+    prefetch_units: CountOrZero | None = Field(
+        default=None, description="Stage 3 gathers so many units ahead of their use. Unset: 1."
+    )
+    gather_for_generation: bool = Field(
+        default=True, description="Stage 3 keeps the weights gathered during generate(), where they fit."
+    )
     transport: Literal["auto", "shared_memory", "network"] = Field(
         default="auto",
         description="How shards travel: shared_memory (CPU ranks of one host) or network (torch.distributed).",
@@ -256,6 +311,9 @@ class Config(Settings):
     )
     activation_checkpointing: bool | int = Field(
         default=False, description="Recompute the activations of every unit (true), or of every n-th, in backward."
+    )
+    recomputed_blocks: CountOrZero | None = Field(
+        default=None, description="Recompute the activations of the first n blocks, in place of every n-th."
     )
     overlap: OverlapConfig = Field(default_factory=OverlapConfig, description="Communication beside computation.")
     memory: MemoryOptimizationConfig = Field(
@@ -285,8 +343,30 @@ class Config(Settings):
                 return result
         raise ValueError("should be true, false, or n >= 1 to recompute every n-th unit")
 
+    @model_serializer(mode="wrap")
+    def _without_what_the_budget_chooses(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """A default that was written out would be read back as the user's choice, which a budget must keep."""
+        fields = dump(self)
+        if self.memory_budget is not None:
+            for name in ("stage", "reshard_after_forward", "activation_checkpointing"):
+                if name not in self.model_fields_set:
+                    fields.pop(name, None)
+            if "max_pending_syncs" not in self.overlap.model_fields_set:
+                fields.get("overlap", {}).pop("max_pending_syncs", None)
+        return fields
+
+    @model_validator(mode="after")
+    def _says_each_thing_once(self) -> Self:
+        if self.activation_checkpointing and self.recomputed_blocks is not None:
+            raise ConfigError("recomputed_blocks: is set beside activation_checkpointing. Remove one of them.")
+        if not self.reshard_after_forward and self.kept_units is not None:
+            raise ConfigError("kept_units: is set, but reshard_after_forward=False keeps all. Remove one of them.")
+        return self
+
     @model_validator(mode="after")
     def _fits_the_stage(self) -> Self:
+        if self.memory_budget is not None and "stage" not in self.model_fields_set:
+            return self  # the budget will choose one that fits
         if self.memory.parameter_offloading and self.stage < ZeroStage.STAGE3:
             raise ConfigError(
                 f"memory.parameter_offloading: needs stage=3, as stage {self.stage} keeps parameters whole on the "
@@ -334,11 +414,21 @@ def explain(source: ConfigSource) -> Explanation[Config]:
     return judge(_SCHEMA, source)
 
 
+def parameter_share(config: Config) -> float:
+    """The share of the parameter shards that rests off the device."""
+    return float(config.stage == ZeroStage.STAGE3 and config.memory._offloads(config.memory.parameter_offloading))
+
+
+def optimizer_share(config: Config) -> float:
+    """The share of optimizer state, master weights and gradient shards that rests off the device."""
+    return float(config.memory._offloads(config.memory.optimizer_offloading))
+
+
 def offloads_parameters(config: Config) -> bool:
-    """Whether parameter shards rest off the device."""
-    return config.stage == ZeroStage.STAGE3 and config.memory._offloads(config.memory.parameter_offloading)
+    """Whether any parameter shards rest off the device."""
+    return parameter_share(config) > 0
 
 
 def offloads_optimizer(config: Config) -> bool:
-    """Whether optimizer state, master weights and gradient shards rest off the device."""
-    return config.memory._offloads(config.memory.optimizer_offloading)
+    """Whether any optimizer state, master weights and gradient shards rest off the device."""
+    return optimizer_share(config) > 0

@@ -15,13 +15,18 @@ from zeroshard._plan import Site
 from zeroshard._torch_private import own_buffers, tree_map_only
 
 
-def recomputed(sites: list[Site], every: bool | int) -> set[nn.Module]:
-    """Every n-th of the outermost blocks, or of the other sites if the model has no blocks."""
+def blocks_of(sites: list[Site]) -> list[Site]:
+    """The outermost blocks, or the other sites if the model has no blocks."""
     outermost: list[Site] = []
     for site in [site for site in sites if site.block] or sites[1:] or sites:
         if not (outermost and site.path.startswith(outermost[-1].path + ".")):
             outermost.append(site)
-    return {site.module for site in outermost[:: int(every)]} if every else set()
+    return outermost
+
+
+def recomputed(sites: list[Site], every: bool | int, first: int | None = None) -> set[nn.Module]:
+    """Every n-th block, or the first n."""
+    return {site.module for site in (blocks_of(sites)[:: int(every)] if every else blocks_of(sites)[: first or 0])}
 
 
 def recomputing(module: nn.Module, run: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

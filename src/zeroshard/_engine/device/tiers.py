@@ -45,6 +45,9 @@ class Tier:
     def release(self) -> None:
         """Nothing more will be allocated. The memory goes with its last tensor."""
 
+    def in_file(self, tensor: Tensor) -> bool:
+        return False
+
     def read_ahead(self, tensor: Tensor) -> None:
         """`tensor` will be needed soon. Does not wait."""
 
@@ -125,6 +128,9 @@ class FileTier(Tier):
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         return self._arena.allocate(numel, dtype)
+
+    def in_file(self, tensor: Tensor) -> bool:
+        return self._arena.offset_of(tensor) is not None
 
     def read_ahead(self, tensor: Tensor) -> None:
         self._arena.advise(tensor, mmap.MADV_WILLNEED)

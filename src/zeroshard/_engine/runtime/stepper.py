@@ -12,14 +12,15 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from zeroshard._engine.device import Stream, Work, fingerprint
+from zeroshard._engine.device import HOST, Cause, Stream, Work, fingerprint
 from zeroshard._engine.runtime.reductions import Surface
 from zeroshard._engine.runtime.transfers import Transfers
 from zeroshard._engine.runtime.unsharder import Unsharder
+from zeroshard._engine.runtime.visit import Visit
 from zeroshard._engine.state import Member, OptimizerShards, Residence, Unit
 from zeroshard._torch_private import foreach_copy, label
 
-_BATCH_ELEMENTS = 1 << 23
+BATCH_ELEMENTS = 1 << 23
 
 Pieces = dict[Member, Tensor]  # what an optimizer updates in place of each parameter, with its gradient in `.grad`
 
@@ -29,6 +30,7 @@ class _Staged:
     unit: Unit
     values: Tensor  # the exact range, or a copy of it on the optimizer's device
     work: Work
+    visit: Visit | None = None
 
 
 class Stepper:
@@ -58,7 +60,8 @@ class Stepper:
         yield copies
         self._transfers.wait(self._returning)
         job = functools.partial(foreach_copy, parts, copies, non_blocking=True)
-        self._returning = self._device.launch(Stream.REDUCE, "a copy of gradients to the host", job, *copies)
+        self._returning = self._device.launch(Stream.REDUCE, "a copy of state to the host", job, *copies)
+        self._returning.cause = Cause.OFFLOAD
 
     def await_copies(self) -> None:
         self._device.synchronize(self._returning)
@@ -75,24 +78,20 @@ class Stepper:
         Batches let transfers overlap the step, and bound what is staged, cast or newly made at one time.
         """
         self._prepare(units)
-        batches = _batches(units)
-        if all(self._may_lag(unit, shards) for unit in units):
-            for batch in batches:
-                pieces = {m: piece for unit in batch for m, piece in self._pieces(unit, unit.shard, keep=True).items()}
-                job = functools.partial(self._step_on_host, shards, batch, prepare(pieces))
-                update = self._transfers.context.steps.submit(job)
-                for unit in batch:
-                    unit.update = update
-            return
-        published: list[Work] = []
-        staged = [self._stage(unit, shards) for unit in batches[0]] if batches else []
+        lagging = dict.fromkeys(unit for unit in units if self._may_lag(unit, shards))
+        for batch in _batches(list(lagging)):
+            pieces = {m: piece for unit in batch for m, piece in self._pieces(unit, unit.shard, keep=True).items()}
+            job = functools.partial(self._step_on_host, shards, batch, prepare(pieces))
+            update = self._transfers.context.steps.submit(job)
+            for unit in batch:
+                unit.update = update
+        units = [unit for unit in units if unit not in lagging]
+        batches, published = _batches(units), list[Work]()
+        staged = [self._stage(unit, [shards]) for unit in batches[0]] if batches else []
         for batch, following in zip(batches, [*batches[1:], []], strict=False):
-            current, staged = staged, [self._stage(unit, shards) for unit in following]
-            with (
-                label("step", ", ".join(unit.name for unit in batch)),
-                self._opened(shards, current, keep=True) as pieces,
-            ):
-                prepare(pieces)()
+            current, staged = staged, [self._stage(unit, [shards]) for unit in following]
+            with label("step", ", ".join(unit.name for unit in batch)):
+                self._step_batch(shards, current, prepare)
             published += [self._unsharder.publish(unit) for unit in batch]
         self._finish(units, published)
         shards.stateful.update(unit.index for unit in units)
@@ -101,10 +100,8 @@ class Stepper:
     def at_once(self, states: list[OptimizerShards], units: list[Unit]) -> Iterator[Pieces]:
         """For an optimizer that must be called once: this rank's pieces of all the units."""
         self._prepare(units)
-        with self._opened(states[0], [self._stage(unit, states[0]) for unit in units], keep=False) as pieces:
+        with self._opened(states, [self._stage(unit, states) for unit in units], keep=False) as pieces:
             yield pieces
-        for shards, unit in product(states[1:], units):
-            shards.pack(unit)
         self.publish(units)
 
     @contextmanager
@@ -137,7 +134,8 @@ class Stepper:
 
     def _may_lag(self, unit: Unit, shards: OptimizerShards) -> bool:
         """Whether the step can go on beside the next forward pass, whose gathers then wait for it unit by unit."""
-        on_host = unit.tiers.parameters is shards.tier and shards.tier.offloaded and not shards.tier.paged
+        tier = unit.tiers.optimizer
+        on_host = unit.tiers.parameters is tier and unit.tiers.stepping != self._device.where and not tier.paged
         plain = unit.residence is Residence.SHARDED and unit.master is None and unit.kind.gradient == unit.kind.exact
         return on_host and plain and self._transfers.policy.overlap and unit.index in shards.stateful
 
@@ -148,46 +146,62 @@ class Stepper:
             for unit in units:
                 shards.pack(unit)
 
-    def _stage(self, unit: Unit, shards: OptimizerShards) -> _Staged:
+    def _step_batch(
+        self, shards: OptimizerShards, batch: list[_Staged], prepare: Callable[[Pieces], Callable[[], object]]
+    ) -> None:
+        """What was staged is let go of, so that no more than two batches are ever on the device."""
+        with self._opened([shards], batch, keep=True) as pieces:
+            prepare(pieces)()
+        batch.clear()
+
+    def _stage(self, unit: Unit, states: list[OptimizerShards]) -> _Staged:
         """Set the unit's state on its way to where it is stepped."""
         exact, tier = unit.exact()
         tier.read_ahead(exact)
-        if shards.tier.paged and unit.gradient.total is not None:
-            for tensor in (unit.gradient.total.tensor, *shards.tensors(unit)):
-                shards.tier.read_ahead(tensor)
-        if exact.device == shards.tier.device or not shards.tier.offloaded:
-            return _Staged(unit, exact.to(shards.tier.device, non_blocking=True), Work(None))
+        if unit.tiers.optimizer.paged and unit.gradient.total is not None:
+            for tensor in (unit.gradient.total.tensor, *_arrays(unit, states)):
+                unit.tiers.optimizer.read_ahead(tensor)
+        if _visits(unit):
+            visit = Visit(self._transfers, unit, states)
+            return _Staged(unit, visit.values, Work(None), visit)
+        if exact.device == unit.tiers.stepping:
+            return _Staged(unit, exact, Work(None))
         values = self._device.staging(len(exact), exact.dtype).copy_(exact, non_blocking=True)
         return _Staged(unit, values, self._device.mark(f"a copy of {unit.description} to the host"))
 
     @contextmanager
-    def _opened(self, shards: OptimizerShards, batch: list[_Staged], *, keep: bool) -> Iterator[Pieces]:
+    def _opened(self, states: list[OptimizerShards], batch: list[_Staged], *, keep: bool) -> Iterator[Pieces]:
         pieces: Pieces = {}
         with ExitStack() as stack:
+            if any(each.unit.tiers.optimizer.offloaded and each.visit is None for each in batch):
+                stack.enter_context(self._device.waits.waiting(Cause.OFFLOAD))
+                stack.enter_context(self._device.host_cores())
             for staged in batch:
-                unit, total = staged.unit, staged.unit.gradient.total
+                unit, tier, total = staged.unit, staged.unit.tiers.optimizer, staged.unit.gradient.total
                 self._device.synchronize(staged.work)
                 stack.enter_context(unit.editing())
-                pieces |= self._pieces(unit, staged.values, keep=keep)
-                if shards.tier.paged and total is not None:
-                    stack.enter_context(shards.tier.using(total.tensor, write=False))
-                    stack.enter_context(shards.tier.using(*shards.tensors(unit), write=True))
-            if shards.tier.offloaded:
-                stack.enter_context(self._device.host_cores())
+                if tier.paged and total is not None:
+                    stack.enter_context(tier.using(total.tensor, write=False))
+                    stack.enter_context(tier.using(*_arrays(unit, states), write=True))
+                gradients = None if staged.visit is None else stack.enter_context(staged.visit.staying())
+                pieces |= self._pieces(unit, staged.values, gradients, keep=keep)
             yield pieces
             for staged in batch:
                 for member in () if keep else (member for member in staged.unit.members if member.owned):
                     if pieces[member].data_ptr() != (own := member.in_shard(staged.values)).data_ptr():
                         own.copy_(pieces[member].reshape(-1))  # the optimizer has assigned to `p.data`
-                if staged.values is not (exact := staged.unit.exact()[0]):
+                if staged.visit is None and staged.values is not (exact := staged.unit.exact()[0]):
                     exact.copy_(staged.values, non_blocking=True)
-        for staged in batch:
+        for shards, staged in product(states, batch):
             shards.pack(staged.unit)
 
-    def _pieces(self, unit: Unit, values: Tensor, *, keep: bool) -> Pieces:
-        """With `keep`, the optimizer only updates them in place, and is given only those that have a gradient."""
+    def _pieces(self, unit: Unit, values: Tensor, copied: Tensor | None = None, *, keep: bool) -> Pieces:
+        """With `keep`, the optimizer only updates them in place, and is given only those that have a gradient.
+
+        `copied` stands in for the gradient shard.
+        """
         gradient = unit.gradient
-        stored = gradient.values() if gradient.present else values
+        stored = copied if copied is not None else gradient.values() if gradient.present else values
         if keep and (cut := self._cut.get(unit)) is not None and cut[0] is values and cut[1] is stored:
             return cut[2]
         pieces, gradients = {}, stored.to(values.dtype)
@@ -196,7 +210,7 @@ class Stepper:
                 piece = pieces[member] = member.in_shard(values).view(member.piece_shape).detach().requires_grad_()
                 if keep or member.index in gradient.present:
                     piece.grad = member.in_shard(gradients).view(member.piece_shape)
-        if keep and values is unit.exact()[0] and gradients is stored:
+        if keep and values is unit.exact()[0] and gradients is stored and copied is None:
             self._cut[unit] = values, stored, pieces
         return pieces
 
@@ -211,14 +225,26 @@ def _fingerprint(unit: Unit) -> Tensor:
     return fingerprint(unit.whole[unit.start : unit.stop])
 
 
+def _visits(unit: Unit) -> bool:
+    return unit.tiers.offloaded and unit.tiers.stepping != HOST
+
+
+def _arrays(unit: Unit, states: list[OptimizerShards]) -> list[Tensor]:
+    return [tensor for shards in states for tensor in shards.tensors(unit)]
+
+
 def _batches(units: list[Unit]) -> list[list[Unit]]:
-    """Runs of units that are large enough to hide the cost of a call of the optimizer."""
+    """Runs of units that are stepped in one place, large enough to hide the cost of a call of the optimizer.
+
+    A unit that visits the device comes alone, since memory is short.
+    """
     batches: list[list[Unit]] = []
     room = 0
     for unit in units:
-        if not batches or unit.size > room:
+        last = batches[-1][-1] if batches else None
+        if not last or unit.size > room or last.tiers.stepping != unit.tiers.stepping or _visits(last) or _visits(unit):
             batches.append([])
-            room = _BATCH_ELEMENTS
+            room = BATCH_ELEMENTS
         batches[-1].append(unit)
         room -= unit.size
     return batches

@@ -25,6 +25,11 @@ class Elsewhere:
     dtype: torch.dtype
 
 
+def is_array(value: Any) -> bool:
+    """Whether this entry of state rests in its unit's tier. Any other stays where the optimizer runs."""
+    return type(value) is Tensor and value.dim() > 0
+
+
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """`value` with each tensor changed. A quantized one supports few operators, so the tensors inside it are."""
 
@@ -41,13 +46,17 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
 class OptimizerShards:
     """A state tensor with the shape of its piece is sharded like the parameter. Any other is alike on all owners."""
 
-    def __init__(self, index: int, tier: Tier, *, pack: bool) -> None:
+    def __init__(self, index: int, units: list[Unit], *, pack: bool) -> None:
         self.index = index
-        self.tier = tier
+        self.tier = units  # TRANSITION
+        self._units = units
         self.states: dict[Member, State] = {}  # of the members that this rank owns a part of
         self.stateful: set[int] = set()  # the units that it has stepped
-        self._pack = pack or tier.offloaded
+        self._pack = pack
         self._packed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def tier_of(self, member: Member) -> Tier:
+        return self.tier if isinstance(self.tier, Tier) else self._units[member.unit].tiers.optimizer  # TRANSITION
 
     def tensors(self, unit: Unit) -> list[Tensor]:
         states = (self.states.get(member, {}) for member in unit.members)
@@ -56,7 +65,7 @@ class OptimizerShards:
     def part(self, member: Member, key: str) -> Tensor:
         """This rank's part, flat, of a tensor that is sharded like the parameter."""
         if not member.owned:
-            return torch.empty(0, device=self.tier.device)
+            return torch.empty(0, device=self.tier_of(member).device)
         value: Tensor = self.states[member][key]
         return value.view(-1)
 
@@ -75,7 +84,7 @@ class OptimizerShards:
             return map_tensors(lambda tensor: download(tensor).clone(), value)
 
         states = [(member, self.states.get(member)) for member in unit.members if member.owned]
-        with self.tier.using(*self.tensors(unit), write=False):
+        with unit.tiers.optimizer.using(*self.tensors(unit), write=False):
             return [
                 (member.index, member.start, {key: described(member, key, value) for key, value in state.items()})
                 for member, state in states
@@ -90,21 +99,26 @@ class OptimizerShards:
                 self.states[member] = state
         self.pack(unit, always=True)
 
-    def pack(self, unit: Unit, *, always: bool = False) -> None:
-        """Move state that the optimizer allocated by itself into one block, in the tier where it should rest."""
-        if not (always or self._pack):
+    def pack(self, unit: Unit, *, always: bool = False, anew: bool = False) -> None:
+        """Move state that the optimizer allocated by itself into one block, in the tier where it should rest.
+
+        `anew` moves all of it, for a unit whose tier has changed.
+        """
+        tier = unit.tiers.optimizer
+        if not (always or anew or self._pack or tier.offloaded):
             return
         loose = [
             (state, key, value)
             for state in (self.states.get(member, {}) for member in unit.members)
             for key, value in state.items()
-            if type(value) is Tensor and value.dim() and value.untyped_storage() not in self._packed
+            if is_array(value) and (anew or value.untyped_storage() not in self._packed)
         ]
         if not loose:
             return
         sizes = [-(-value.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for _, _, value in loose]
-        block, offset = self.tier.allocate_stationary(sum(sizes), torch.uint8), 0
-        with self.tier.using(block, write=True):
+        allocate = tier.allocate_stationary if unit.tiers.visited is None else tier.allocate
+        block, offset = allocate(sum(sizes), torch.uint8), 0
+        with tier.using(block, write=True):
             for (state, key, value), size in zip(loose, sizes, strict=True):
                 state[key] = carve(block, offset, value.shape, value.dtype).copy_(value)
                 self._packed.add(state[key].untyped_storage())

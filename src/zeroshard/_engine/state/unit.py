@@ -68,6 +68,21 @@ class Unit:
             with self.tiers.optimizer.using(self.master, write=True):
                 self.master.copy_(self.shard if values is None else values)
 
+    def move_weights(self, tiers: Tiers) -> None:
+        """Let the shard and the master weights rest in other tiers. Nothing of the unit's may be in flight."""
+        (exact, rests), residence = self.exact(), self._resting[0]
+
+        def placed(tier: Tier, dtype: torch.dtype) -> Tensor:
+            if tier is rests and dtype == exact.dtype:
+                return exact
+            return tier.allocate(len(exact), dtype).copy_(exact)
+
+        shard = self.shard
+        if residence is Residence.SHARDED:
+            shard = placed(tiers.parameters, shard_dtype(self.kind, residence, tiers.parameters is tiers.optimizer))
+        master = None if shard.dtype == exact.dtype else placed(tiers.optimizer, exact.dtype)
+        self.shard, self.master, self.tiers, self.fingerprint = shard, master, tiers, None
+
     def exact(self) -> tuple[Tensor, Tier]:
         """This rank's range of the values that the optimizer updates, and where it rests."""
         return (self.shard, self.tiers.parameters) if self.master is None else (self.master, self.tiers.optimizer)
@@ -98,6 +113,8 @@ class Unit:
     def release(self) -> None:
         self.whole = self.shard = _NOTHING
         self.master = self.fingerprint = None
+        self.tiers.parameters.release()
+        self.tiers.optimizer.release()
         self._resting = self.residence, _NOTHING
         self.gradient = Gradient(self.members)
 
