@@ -5,10 +5,11 @@ from contextlib import ExitStack
 import pytest
 
 from benchmarks.link import linked_hosts
-from tests.ranks import RankPools
+from tests.ranks import RankPools, preload_what_tests_import
 
 
 def pytest_collection_finish():
+    preload_what_tests_import()
     gc.freeze()  # collections need not look through the libraries that the tests have imported
 
 

@@ -19,13 +19,20 @@ import torch
 from tests import devices
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "zeroshard", "pytest"])
+_PRELOADED = ["torch", "torch._dynamo", "zeroshard", "pytest"]
+_CONTEXT.set_forkserver_preload(_PRELOADED)
+
+
+def preload_what_tests_import():
+    """Before any rank starts. Each new pool would otherwise spend seconds on importing these."""
+    libraries = ["transformers.modeling_utils", "transformers.trainer", "peft", "lightning.pytorch"]
+    _CONTEXT.set_forkserver_preload(_PRELOADED + [name for name in libraries if name in sys.modules])
 
 
 class RankPools:
     """One pool for each size and device. Those that have been idle the longest end, to bound the memory."""
 
-    _MOST_PROCESSES = 10
+    _MOST_PROCESSES = 11
 
     def __init__(self):
         self._pools = {}  # in the order of their last use

@@ -50,21 +50,25 @@ EMULATOR_SETUPS = [
 SETUPS = CPU_SETUPS + EMULATOR_SETUPS
 
 
-def sampled(setups, count=2, **cases):
+def sampled(setups, count=None, **cases):
     """A decorator that runs a test in each of `setups`, and marks all but `count` of them as `full`.
 
     As far as `setups` allow, those few are on both devices, include stage 3, and differ in their stages. The test's
     name picks them, so they are the same in every run, and differ from one test to the next. Each keyword gives the
     values of another argument of the test, and each value gets a few of its own. Where that is only one, the values
-    take turns on the two devices.
+    take turns on the two devices. By default `count` is 2, or 1 if there are several values, of which every third then
+    runs below stage 3.
     """
+    rotating = count is None and len(list(itertools.product(*cases.values()))) > 1
+    count = count or (1 if rotating else 2)
     setups = [each if hasattr(each, "marks") else pytest.param(each, id=_name(each)) for each in setups]
 
     def decorate(test):
         rows = []
         for index, case in enumerate(itertools.product(*cases.values())):
             names = [str(value) for value in case]
-            few = _few(setups, count, "-".join([test.__name__, *names]), ("emu", "cpu")[index % 2])
+            seed, third = "-".join([test.__name__, *names]), not (rotating and index % 3 == 1)
+            few = _few(setups, count, seed, ("emu", "cpu")[index % 2], third)
             for setup in setups:
                 marks = () if setup in few else pytest.mark.full
                 rows.append(pytest.param(*case, *setup.values, id="-".join([*names, setup.id]), marks=marks))
@@ -73,11 +77,11 @@ def sampled(setups, count=2, **cases):
     return decorate
 
 
-def _few(setups, count, seed, device):
+def _few(setups, count, seed, device, third_stage):
     def variety(few):
         places = {setup.values[0].get("device", "cpu") for setup in few}
         stages = {setup.values[0].get("stage") for setup in few}
-        return device in places, 3 in stages, len(places), len(stages)
+        return device in places, (3 in stages) == third_stage, len(places), len(stages)
 
     generator = random.Random(seed)
     return max((generator.sample(setups, min(count, len(setups))) for _ in range(30)), key=variety)

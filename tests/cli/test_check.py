@@ -63,6 +63,7 @@ def test_speed_is_a_markdown_table_in_which_all_engines_reach_one_loss(ranks):
     assert float(ours["Last loss"]) == pytest.approx(float(theirs["Last loss"]), abs=2e-4)
 
 
+@pytest.mark.full
 def test_speed_counts_each_engines_own_memory_on_the_emulator(fresh_ranks):
     _, text = fresh_ranks(2, device="emu").run(check_speed, "--json", "--stage=1", "--stage=3", "--blocks=6")[0]
     speed = json.loads(text)["speed"]

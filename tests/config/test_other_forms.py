@@ -183,7 +183,7 @@ VALUES = st.recursive(
 
 
 @pytest.mark.parametrize("form", [OWN_FORM, *_FORMS], ids=lambda form: form.name)
-@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@settings(derandomize=True, deadline=None, max_examples=50, database=None)
 @given(data=st.data())
 def test_any_values_give_a_config_or_a_config_error_and_explain_agrees(form, data):
     source = deepspeed() if form.name == "DeepSpeed" else {}

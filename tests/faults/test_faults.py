@@ -71,7 +71,8 @@ def loses_the_link(hosts, how, diary):
     training.step()
 
 
-@pytest.mark.parametrize("how", ["silently", full("link set wire down")])
+@pytest.mark.full  # it takes 20 s, and a stopped rank among the generated faults is as silent
+@pytest.mark.parametrize("how", ["silently", "link set wire down"])
 def test_both_ends_report_a_link_that_is_cut_in_backward(launcher, hosts, tmp_path, how):
     endings = launcher.run(Launch(functools.partial(loses_the_link, hosts, how), 2, hosts=hosts), tmp_path)
     assert endings[1].noted("fault"), endings

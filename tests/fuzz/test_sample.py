@@ -7,6 +7,7 @@ import pytest
 from tests.fuzz.programs import HARDEST, generate
 from tests.fuzz.running import verify
 from tests.fuzz.steady import DEPARTURES
+from tests.reference import full
 
 DEVICES = ("cpu", "emu")
 
@@ -19,9 +20,9 @@ def verify_first(ranks, device, fits, plain=True, first=0):
 
 
 def on_devices_in_turn(names):
-    """`make test` runs each name on one of the devices."""
+    """`make test` runs every second name, on one of the devices. Written tests cover each of them too."""
     return [
-        pytest.param(name, device, marks=[pytest.mark.full] * ((turn + place) % 2))
+        pytest.param(name, device, marks=[pytest.mark.full] * (turn % 4 != 2 * place))
         for turn, name in enumerate(names)
         for place, device in enumerate(DEVICES)
     ]
@@ -39,9 +40,8 @@ def test_ranks_may_leave_a_steady_stretch_and_come_back_to_it(ranks, departure, 
     verify_first(ranks, device, lambda program: program.departures == [departure] and gathers_each_layer(program))
 
 
-@pytest.mark.parametrize("blocking", [True, False])
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.full)])
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("device", "blocking"), [("cpu", True), full("cpu", False), full("emu", True), ("emu", False)])
 def test_a_rank_may_skip_a_block_for_a_new_collective_while_others_prefetch(ranks, device, size, blocking):
     def fits(program):
         prefetches = program.settings[0]["overlap"]["enabled"] and program.blocking == blocking
@@ -56,8 +56,8 @@ KINDS = {
     "stage 2, steady": lambda program, settings: settings["stage"] == 2 and program.ranks == 2 and program.departures,
     "offload": lambda program, settings: len(settings["memory"]) > 1 and program.ranks == 2 and program.departures,
     "three ranks": lambda program, settings: program.ranks == 3 and not program.departures,
-    "precision": lambda program, settings: settings["precision"] and program.ranks == 2,
     "two shard groups": lambda program, settings: (program.ranks, settings["shard_size"]) == (4, 2),
+    "precision": lambda program, settings: settings["precision"] and program.ranks == 2,
     "two models": lambda program, settings: len(program.settings) == program.ranks == 2 and not program.departures,
 }
 

@@ -103,7 +103,7 @@ def start(*environments):
         return list(pool.map(train, environments))
 
 
-@pytest.mark.parametrize("launcher", [srun, open_mpi])
+@pytest.mark.parametrize("launcher", [srun, pytest.param(open_mpi, marks=pytest.mark.full)])
 def test_the_processes_of_srun_and_mpirun_train_together(launcher):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         place = {"MASTER_PORT": str(probe.getsockname()[1])}

@@ -15,7 +15,7 @@ _TWO_RANKS = [setup for setup in SETUPS if setup.values[0]["ranks"] == 2]
 def each_case(names, where=lambda setup: True):
     """Runs a test with each `case` in each `setup` that `where` accepts.
 
-    `make test` takes two for each case, in turn: one of the highest stage, and one of the others.
+    `make test` takes one for each case, in turn: two of the highest stage, and then one of the others.
     """
     setups = [setup for setup in _TWO_RANKS if where(setup.values[0])]
     top = max(setup.values[0]["stage"] for setup in setups)
@@ -25,6 +25,7 @@ def each_case(names, where=lambda setup: True):
         first = highest[turn % len(highest)]
         others = [setup for setup in setups if setup is not first]
         few = [first, others[(3 * turn + 1) % len(others)]]
+        few = few if len(names) == 1 else [few[turn % 3 == 1]]
         cases += [
             pytest.param(name, *setup.values, id=f"{name}-{setup.id}", marks=[pytest.mark.full] * (setup not in few))
             for setup in setups

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import zeroshard
 from tests.loops.setups import at_each_stage
 from tests.models import WIDTH, Net, loss_of, train
-from tests.reference import compare, everywhere, run
+from tests.reference import SETUPS, compare, everywhere, run, sampled
 
 STOCK = {
     "ASGD": {},
@@ -79,7 +79,7 @@ def muon_and_adamw(job):
     return model, optimizers
 
 
-@everywhere
+@sampled(SETUPS, 1)
 def test_muon_takes_the_matrices_and_adamw_the_rest(ranks, setup):
     compare(ranks, muon_and_adamw, setup, tolerance=5e-4)  # Muon rounds to bf16
 

@@ -52,7 +52,7 @@ def overflows(job, kind="ours", clip=True, fused=False):
     return model, optimizer
 
 
-@at_each_stage
+@sampled(EACH_STAGE, count=1)
 def test_an_overflow_on_one_rank_makes_all_skip_the_step_and_back_off(ranks, setup):
     compare(ranks, overflows, setup)
 

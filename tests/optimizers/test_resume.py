@@ -32,7 +32,7 @@ def through_a_file(job, name):
     return never_stopped
 
 
-@each_optimizer(offset=1, every=2)
+@each_optimizer(offset=1, every=3)
 def test_loading_a_state_dict_equals_never_stopping(ranks, name, setup):
     compare(ranks, through_a_file, setup, name)
 
@@ -55,7 +55,7 @@ def resuming(job, name, path):
     return loaded, snapshot(model, optimizer)
 
 
-@each_optimizer(offset=4, every=2)
+@each_optimizer(offset=3, every=3)
 def test_resuming_from_a_checkpoint_equals_never_stopping(ranks, name, setup, tmp_path):
     expected = run(ranks, saving, setup, name, tmp_path / "checkpoint")
     assert_same(run(ranks, resuming, setup, name, tmp_path / "checkpoint"), expected)

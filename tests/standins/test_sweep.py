@@ -218,10 +218,10 @@ def sweep(what, mode, settings):
     [
         ("parameter", contextlib.nullcontext, 2, {"stage": 3, "transport": "network"}),
         full("parameter", torch.no_grad, 3, {"stage": 3, "transport": "network"}),
-        ("parameter", torch.inference_mode, 2, {"stage": 3, "transport": "shared_memory"}),
+        full("parameter", torch.inference_mode, 2, {"stage": 3, "transport": "shared_memory"}),
         full("parameter", torch.no_grad, 2, {"stage": 3, "transport": "shared_memory", "precision": "bf16"}),
-        ("gradient", torch.no_grad, 2, {"stage": 1, "transport": "shared_memory"}),
-        full("gradient", torch.inference_mode, 2, {"stage": 2, "transport": "network"}),
+        full("gradient", torch.no_grad, 2, {"stage": 1, "transport": "shared_memory"}),
+        ("gradient", torch.inference_mode, 2, {"stage": 2, "transport": "network"}),
         full("gradient", torch.enable_grad, 2, {"stage": 3, "precision": "bf16", "reduce_dtype": "fp32"}),
         ("parameter", torch.no_grad, 2, {"stage": 3, "device": "emu"}),
         full("parameter", torch.no_grad, 2, {"stage": 3, "device": "emu", "precision": "bf16", "memory": OFFLOAD}),
