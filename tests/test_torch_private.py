@@ -1,7 +1,13 @@
 """What we rely on in PyTorch's private interfaces. A new release that changes one fails here first."""
 
+import ast
 import contextlib
+import importlib
+import re
 import weakref
+from collections import OrderedDict
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from zeroshard import _torch_private as private
+
+SOURCE = Path(private.__file__).parent
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2])
@@ -157,3 +165,295 @@ def test_views_share_a_storages_number_a_version_counter_and_count_as_aliases():
     assert private.is_aliased(tensor) and private.version_of(counter) == 1
     assert private.storage_number(view) == private.storage_number(tensor) != private.storage_number(tensor + 1)
     assert private.storage_number(tensor.to_sparse()) is None
+
+
+def test_tensors_are_found_in_nested_containers():
+    nested = OrderedDict(a=[torch.ones(1), "text"], b=(torch.zeros(1),))
+    assert private.tree_map_only(torch.Tensor, float, nested) == OrderedDict(a=[1.0, "text"], b=(0.0,))
+
+
+def test_many_tensors_are_copied_measured_and_zeroed_in_one_call():
+    tensors = [torch.empty(2, dtype=torch.bfloat16), torch.empty(1, dtype=torch.bfloat16)]
+    private.foreach_copy(tensors, [torch.tensor([3.0, 4.0]), torch.tensor([2.0])])
+    norms = torch.stack(private.foreach_norm(tensors, 2, torch.float32))
+    private.foreach_zero(tensors)
+    assert (norms.tolist(), norms.dtype, torch.cat(tensors).tolist()) == ([5, 2], torch.float32, [0] * 3)
+
+
+def test_a_subclass_can_have_no_storage_count_as_a_parameter_and_be_clipped_in_one_call():
+    seen = []
+
+    class Hollow(torch.Tensor):
+        __torch_function__ = private.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            seen.append(op.overloadpacket.__name__)
+            return [torch.ones(()) for _ in args[0]]
+
+    hollow = private.hollow_tensor(Hollow, (1 << 40,))
+    private.count_as_parameter(hollow)
+    private.allow_foreach(Hollow)
+    assert isinstance(hollow, nn.Parameter) and len(hollow) == 1 << 40
+    assert type(torch.nn.utils.get_total_norm([hollow] * 4)) is torch.Tensor and seen == ["_foreach_norm"]
+
+
+def test_a_dispatch_mode_sees_the_operators_of_backward():
+    seen = []
+
+    class Watch(private.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    loss = torch.ones((), requires_grad=True).sin()
+    with Watch():
+        loss.backward()
+    assert torch.ops.aten.cos.default in seen
+
+
+def test_values_can_be_swapped_under_a_live_graph():
+    first, second = nn.Parameter(torch.ones(1)), nn.Parameter(torch.zeros(2))
+    loss = first.square().sum()
+    private.swap_values(first, second)
+    loss.backward()
+    assert (first.tolist(), first.grad, second.grad.tolist()) == ([0, 0], None, [2])
+
+
+def test_a_label_shows_only_while_profiling():
+    assert isinstance(private.label("gather", "idle"), contextlib.nullcontext)
+    with torch.profiler.profile() as profile, private.label("gather", "block"):
+        pass
+    assert "zeroshard::gather(block)" in [event.name for event in profile.events()]
+
+
+def test_autograd_and_transforms_can_be_left_for_a_while():
+    seen = []
+
+    def function(x):
+        with private.outside_transforms(), private.NoGrad():
+            seen.extend([private.in_any_mode(), torch.is_grad_enabled()])
+        seen.extend([private.in_any_mode(), torch.is_grad_enabled(), private.saved_tensor_hooks_allowed()])
+        return x
+
+    torch.func.grad(function)(torch.ones(()))
+    assert seen == [False, False, True, True, False] and private.saved_tensor_hooks_allowed()
+
+
+def test_a_function_can_be_kept_from_the_compiler():
+    def compiling():
+        return torch.ones(1) * torch.compiler.is_compiling()
+
+    assert torch.compile(compiling, backend="eager")() == 1
+    torch.compiler.reset()
+    assert torch.compile(private.never_compiled(compiling), backend="eager")() == 0
+
+
+def test_a_version_can_go_back():
+    saved = torch.ones(1, requires_grad=True) * 1
+    loss = saved.square()
+    saved.detach().mul_(1)
+    private.set_version(saved, 0)
+    loss.backward()
+    assert private.version_of(saved) == 0
+
+
+def test_a_node_can_be_made_to_run_first():
+    order, branches = [], [torch.ones(1, requires_grad=True) * 2 for _ in range(2)]
+    for place, branch in enumerate(branches):
+        branch.grad_fn.register_hook(lambda *_, place=place: order.append(place))
+    (branches[0] + branches[1]).backward(retain_graph=True)
+    private.run_when_ready(branches[0].grad_fn)
+    (branches[0] + branches[1]).backward()
+    assert order == [1, 0, 0, 1]
+
+
+def test_a_saved_tensor_has_one_more_user():
+    tensor = torch.ones(1)
+    before = private.use_count(tensor)
+    loss = tensor * torch.ones(1, requires_grad=True)
+    assert private.use_count(tensor) == before + 1 and loss.requires_grad
+
+
+def test_a_modules_tables_are_the_ones_that_it_reads():
+    layer, calls = nn.BatchNorm1d(2), []
+    private.own_parameters(layer)["weight"], private.own_buffers(layer)["running_var"] = weight, variance = 1, 2
+    assert (layer.weight, layer.running_var) == (weight, variance)
+    module = nn.Identity()
+    module.register_forward_pre_hook(lambda *_: calls.append("before"), with_kwargs=True)
+    module.register_forward_hook(lambda *_: calls.append("after"), always_call=True)
+    assert [len(table) for table in private.hook_tables(module).values()] == [1] * 4
+    vars(module).update({name: {} for name in private.hook_tables(module)})
+    assert module(3) == 3 and not calls
+
+
+def test_an_optimizer_can_step_without_its_hooks():
+    optimizer, calls = torch.optim.SGD([parameter := nn.Parameter(torch.ones(1))], lr=1), []
+    parameter.grad = torch.ones(1)
+    optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+    private.class_step(optimizer)(optimizer)
+    vars(copy := object.__new__(torch.optim.SGD)).update(private.without_step_hooks(optimizer))
+    copy.step()
+    assert (parameter.item(), calls) == (-1, [])
+
+
+def test_a_running_step_can_be_diverted_once():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    with optimizer.register_step_pre_hook(lambda *_: private.divert_step(optimizer, lambda *_: "diverted")):
+        assert optimizer.step() == "diverted"
+    assert optimizer.step() is None
+
+
+def test_a_schedulers_wrapper_is_not_the_users_own_step():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert "step" in vars(optimizer) and not private.has_own_step(optimizer)
+    optimizer.step = print
+    assert private.has_own_step(optimizer)
+
+
+def test_a_parameter_that_steps_in_backward_is_known():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    parameters = [nn.Parameter(torch.ones(1)) for _ in range(2)]
+    _apply_optimizer_in_backward(torch.optim.SGD, parameters[:1], {"lr": 1})
+    assert list(map(private.steps_in_backward, parameters)) == [True, False]
+
+
+def _groups():
+    """It changes the process for good."""
+    world, tensor, seen = dist.group.WORLD, torch.ones(1), {}
+    backend = private.backend_of(world, torch.device("cpu"))
+    seen["backends"] = backend.name(), private.backend_of(world, torch.device("meta")), private.serves_cpu(world)
+
+    store = dist.PrefixStore("own", private.store_of(world))
+    own = private.gloo_group(store, dist.get_rank(), 2, timedelta(seconds=60), list(backend.options._devices))
+    own.allreduce([tensor]).wait()
+    seen["own group"] = tensor.item()
+
+    class Watch(private.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen["group of a collective"] = private.group_in(args).size()
+            return op(*args, **(kwargs or {}))
+
+    with Watch():
+        dist.all_reduce(tensor)
+
+    with dist.distributed_c10d._coalescing_manager():
+        dist.all_reduce(put_off := torch.ones(1))
+        with private.outside_batches():
+            dist.all_reduce(at_once := torch.ones(1))
+        seen["in a batch"] = put_off.item(), at_once.item()
+
+    private.watch_batches(lambda group, opening: seen.setdefault("batches", []).append(opening))
+    for method in (world._start_coalescing, world._end_coalescing):
+        with contextlib.suppress(RuntimeError):  # gloo has no batches
+            method(torch.device("cpu"))
+
+    leaf, other = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    private.map_autograd_inputs(lambda given: leaf)
+    seen["gradient"] = torch.autograd.grad(leaf * 3, other)[0].item()
+
+    extra = dist.new_group()
+    dist.destroy_process_group(extra)
+    seen["destroyed"] = private.is_destroyed(world), private.is_destroyed(extra)
+    dist.barrier()
+    private.abort_groups()
+    return seen
+
+
+def test_groups_can_be_looked_into_made_and_ended_and_calls_diverted(fresh_ranks):
+    expected = {
+        "backends": ("gloo", None, True),
+        "own group": 2,
+        "group of a collective": 2,
+        "in a batch": (1, 2),
+        "batches": [True, False],
+        "gradient": 3,
+        "destroyed": (False, True),
+    }
+    assert fresh_ranks(2).run(_groups) == [expected] * 2
+
+
+# The private names of PyTorch's that other files override or look for, each pinned by a test here. Operators
+# and the names inside checkpoint files are left out: they are no Python interface.
+ELSEWHERE = {
+    "_engine/attach/modules.py": {"_save_to_state_dict", "_load_from_state_dict", "_apply", "_parameters"},
+    "_engine/attach/assembly.py": {"_ddp_params_and_buffers_to_ignore"},
+    "_engine/attach/saved.py": {"_is_param"},
+    "_engine/proxy/standin.py": {"_is_param"},
+    "_engine/comm/wire.py": {"_devices"},
+    "_plan/trials.py": {"_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"},
+    "_checkpoint/holdings.py": {"_orig_mod"},
+}
+
+
+def test_a_modules_own_attributes_can_take_over_saving_loading_and_conversion():
+    inner, calls = nn.Linear(1, 1), []
+    for name in ("_save_to_state_dict", "_load_from_state_dict", "_apply"):
+        vars(inner)[name] = lambda *_, name=name: calls.append(name)
+    (outer := nn.Sequential(inner)).load_state_dict(outer.state_dict())
+    outer.double()
+    assert calls == ["_save_to_state_dict", "_load_from_state_dict", "_apply"]
+
+
+def test_a_compiled_module_prefixes_its_names():
+    assert next(iter(torch.compile(nn.Linear(1, 1), backend="eager").state_dict())) == "_orig_mod.weight"
+
+
+def test_the_tables_of_optimizers_hooks_are_where_trials_look(monkeypatch):
+    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
+    for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
+        monkeypatch.setattr(importlib.import_module("torch.optim.optimizer"), name, {0: lambda *_: calls.append(1)})
+    optimizer.step()
+    assert calls == [1, 1] and {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"} <= set(vars(optimizer))
+
+
+def _names_that_ddp_ignores():
+    (model := nn.Linear(1, 1))._ddp_params_and_buffers_to_ignore = iter(["bias"])
+    return nn.parallel.DistributedDataParallel(model).parameters_to_ignore
+
+
+def test_ddp_lists_an_attribute_of_the_model(ranks):
+    assert ranks(2).run(_names_that_ddp_ignores) == [{"bias"}] * 2
+
+
+def private_names_of_pytorch():
+    objects = [torch.Tensor, torch.UntypedStorage, torch.autograd, dist.ProcessGroup, dist.distributed_c10d]
+    objects += [nn.Module(), torch.optim.SGD([torch.ones(1)]), torch.amp.GradScaler("cpu"), torch.ops.aten.add.Tensor]
+    objects += [torch.ones(1, requires_grad=True).sin().grad_fn]
+    known = {name for each in objects for name in dir(each)}.union(*ELSEWHERE.values())
+    return {name for name in known if re.fullmatch(r"_[^_]\w*", name)}
+
+
+def private_uses(path, names):
+    """Private parts of PyTorch's dotted names, and those of `names` that are asked of anything but `self` or `aten`."""
+    nodes, found = list(ast.walk(ast.parse(path.read_text()))), set()
+    modules = {"torch", "nn", "dist", "F", "Tensor"}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                if (parts := f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split("."))[0] == "torch":
+                    found.update(parts)
+        elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
+            *owner, _ = ast.unparse(node).split(".")
+            if "aten" not in owner and (owner[0] in modules or (node.attr in names and owner != ["self"])):
+                found.add(node.attr)
+        elif isinstance(node, ast.Constant) and node.value in names and not hasattr(torch.ops.aten, node.value):
+            found.add(node.value)
+    return {name for name in found if re.fullmatch(r"_[^_]\w*", name)}
+
+
+def test_no_other_file_uses_a_private_name_of_pytorch_that_is_not_listed():
+    names = private_names_of_pytorch()
+    uses = {path.relative_to(SOURCE).as_posix(): private_uses(path, names) for path in SOURCE.rglob("*.py")}
+    assert {"_C", "_version", "_foreach_norm", "_NormBase"} <= uses.pop("_torch_private.py")
+    assert {path: unlisted for path, used in uses.items() if (unlisted := used - ELSEWHERE.get(path, set()))} == {}
+
+
+def test_every_private_interface_has_a_test():
+    tests = "".join(path.read_text() for path in Path(__file__).parent.rglob("*.py"))
+    statements = ast.parse(Path(private.__file__).read_text()).body
+    defined = {each.name for each in statements if isinstance(each, ast.FunctionDef | ast.ClassDef)}
+    defined |= {each.target.id for each in statements if isinstance(each, ast.AnnAssign)}
+    assert {name for name in defined if name[0] != "_"} - set(re.findall(r"private\.(\w+)", tests)) == set()
