@@ -120,29 +120,30 @@ def stats(model: nn.Module) -> ZeroStats:
     waits = engine.device.waits.last_step(lambda event: engine.device.synchronize(Work(event, "the last step")))
     engine.await_updates()
     engine.vacate()
-    held = [item for unit in engine.units for item in _held(unit, engine.optimizers)]
+    items = [item for unit in engine.units for item in held(unit, engine.optimizers)]
     resident = {
-        what: sum(item.nbytes for item in held if item.what == what and not item.offloaded)
+        what: sum(item.nbytes for item in items if item.what == what and not item.offloaded)
         for what in ("param", "grad", "optimizer")
     }
     resident["optimizer"] += _whole_state_bytes(sharded)
     root = sharded.model()
     buffers = [] if root is None else [buffer for buffer in root.buffers() if buffer.layout == torch.strided]
-    slack = sum(tier.slack for tier in {engine.tiers.parameters, engine.tiers.optimizer})
+    tiers = [unit.tiers for unit in engine.units]
+    slack = sum(tier.slack for tier in {tier for each in tiers for tier in (each.parameters, each.optimizer)})
     return ZeroStats(
         stage=sharded.config.stage,
         world_size=engine.session.size,
         rank=engine.session.rank,
         num_partitioned_params=sum(member.owns_part for unit in engine.units for member in unit.members),
-        total_param_elements=sum(item.elements for item in held if item.what == "param"),
-        total_grad_elements=sum(item.elements for item in held if item.what == "grad"),
+        total_param_elements=sum(item.elements for item in items if item.what == "param"),
+        total_grad_elements=sum(item.elements for item in items if item.what == "grad"),
         memory_savings=max(1 - sum(resident.values()) / max(_unsharded_bytes(sharded), 1), 0.0),
-        cpu_offload_enabled=engine.tiers.offloaded,
+        cpu_offload_enabled=any(each.offloaded for each in tiers),
         param_bytes=resident["param"],
         grad_bytes=resident["grad"],
         optimizer_bytes=resident["optimizer"],
         buffer_bytes=sum(buffer.nbytes for buffer in buffers) + sum(each.pool.nbytes for each in engine.transports),
-        offloaded_bytes=sum(item.nbytes for item in held if item.offloaded) + slack,
+        offloaded_bytes=sum(item.nbytes for item in items if item.offloaded) + slack,
         bytes_sent=sum(each.bytes_sent for each in engine.transports)
         + engine.side.bytes_sent
         + engine.transfers.broadcast_bytes,
@@ -164,7 +165,7 @@ def _peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _held(unit: Unit, optimizers: list[OptimizerShards]) -> Iterator[_Held]:
+def held(unit: Unit, optimizers: list[OptimizerShards]) -> Iterator[_Held]:
     """A flat buffer that all ranks address counts by `shard`, this rank's range of it."""
     gradient, whole = unit.gradient, unit.whole if unit.residence is Residence.WHOLE else None
     every, own = sum(m.numel for m in unit.members), sum(m.stop - m.start for m in unit.members)
