@@ -67,6 +67,7 @@ class _Record:
 @dataclass
 class _Pass:
     kind: Hashable
+    label: Hashable  # tells apart passes that begin alike, as a pipeline's do
     name: Hashable = None  # known at its first transfer
     record: _Record | None = None
     entries: list[Entry] = field(default_factory=list)
@@ -80,14 +81,14 @@ class Recorder:
         self._records: dict[Hashable, _Record] = {}
         self._seen: Counter[Hashable] = Counter()
 
-    def begin(self, kind: Hashable) -> None:
-        self.current = _Pass(kind)
+    def begin(self, kind: Hashable, label: Hashable = None) -> None:
+        self.current = _Pass(kind, label)
 
     def add(self, entry: Entry) -> None:
         if (current := self.current) is None or not (current.entries or isinstance(entry, tuple)):
             return
         if not current.entries:
-            current.name = current.kind, entry, min(self._seen[current.kind, entry], _TOLD_APART)
+            current.name = current.kind, current.label, entry, min(self._seen[current.kind, entry], _TOLD_APART)
             current.record = self._records.get(current.name)
             self._seen[current.kind, entry] += 1
         place = len(current.entries)

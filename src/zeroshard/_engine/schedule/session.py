@@ -100,11 +100,11 @@ class Session:
         self.clients[number] = client
         self._living.add(number)
 
-    def begin_pass(self, kind: Hashable) -> bool:
+    def begin_pass(self, kind: Hashable, label: Hashable = None) -> bool:
         """Returns whether this is the outermost pass, which the caller must then end."""
         if self._recorder.current is not None:
             return False
-        self._recorder.begin(kind)
+        self._recorder.begin(kind, label)
         if kind == "train":
             self.thread = threading.get_ident()
         return True
