@@ -50,14 +50,14 @@ EMULATOR_SETUPS = [
 SETUPS = CPU_SETUPS + EMULATOR_SETUPS
 
 
-def sampled(setups, count=None, **cases):
+def sampled(setups, count=None, *, every=1, **cases):
     """A decorator that runs a test in each of `setups`, and marks all but `count` of them as `full`.
 
     As far as `setups` allow, those few are on both devices, include stage 3, and differ in their stages. The test's
     name picks them, so they are the same in every run, and differ from one test to the next. Each keyword gives the
     values of another argument of the test, and each value gets a few of its own. Where that is only one, the values
     take turns on the two devices. By default `count` is 2, or 1 if there are several values, of which every third then
-    runs below stage 3.
+    runs below stage 3. Values that show one behaviour, as families of models do, can be thinned to `every` n-th.
     """
     rotating = count is None and len(list(itertools.product(*cases.values()))) > 1
     count = count or (1 if rotating else 2)
@@ -68,7 +68,7 @@ def sampled(setups, count=None, **cases):
         for index, case in enumerate(itertools.product(*cases.values())):
             names = [str(value) for value in case]
             seed, third = "-".join([test.__name__, *names]), not (rotating and index % 3 == 1)
-            few = _few(setups, count, seed, ("emu", "cpu")[index % 2], third)
+            few = _few(setups, count, seed, ("emu", "cpu")[index // every % 2], third) if index % every == 0 else []
             for setup in setups:
                 marks = () if setup in few else pytest.mark.full
                 rows.append(pytest.param(*case, *setup.values, id="-".join([*names, setup.id]), marks=marks))
