@@ -13,6 +13,7 @@ from zeroshard._errors import (
     ZeroShardError,
 )
 from zeroshard._estimate import Estimate, estimate
+from zeroshard._handoff import sleep, stream_weights, wake
 from zeroshard._lazy import lazy_init
 from zeroshard._scaler import ShardedGradScaler
 from zeroshard._stats import ZeroStats, stats
@@ -44,5 +45,8 @@ __all__ = [
     "shard",
     "sharded_state_dict",
     "skip_backward",
+    "sleep",
     "stats",
+    "stream_weights",
+    "wake",
 ]

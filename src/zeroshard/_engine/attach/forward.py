@@ -21,7 +21,7 @@ from zeroshard._torch_private import in_backward
 
 def wrap_forward(engine: Engine, copies: Copies, site: Site) -> Callable[..., Any]:
     """A wrapper rather than hooks, since libraries call `forward` directly, and it can clean up after an exception."""
-    module, session, own = site.module, engine.session, vars(site.module).get("forward")
+    module, session, own = site.module, engine.session, vars(site.module).get(site.entry)
     bindings = [BINDINGS[id(slot.parameter)] for slot in site.slots]
     whole = [binding for binding in bindings if binding.unit.residence is Residence.WHOLE]
     unsharding = Unsharding(site.slots) if len(whole) < len(bindings) else None
@@ -29,13 +29,17 @@ def wrap_forward(engine: Engine, copies: Copies, site: Site) -> Callable[..., An
 
     def end_pass(kind: object, error: BaseException | None, trace: object) -> None:
         session.end_pass(whole=error is None)
-        if not site.path and (error is not None or not torch.is_grad_enabled()):
-            engine.unsharder.rest()
+        if error is not None:  # it may have written to a gathered unit
+            engine.unsharder.empty()
+        elif not site.path and not torch.is_grad_enabled():
+            engine.unsharder.end_forward()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(stack: ExitStack) -> None:
         if os.getpid() != process:  # a forked child has a copy of whole weights, but no voice among the ranks
             return engine.check_alive(bindings[0].member) if unsharding is not None else None
+        if engine.asleep:
+            engine.check_alive()
         if in_backward():  # a recomputation
             backward.attend(session)
         else:

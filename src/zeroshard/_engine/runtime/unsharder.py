@@ -4,12 +4,16 @@ Nothing is ever freed here, only let go of: a buffer lives for as long as anythi
 module kept, or a view that autograd saved, can never dangle.
 """
 
+import functools
+import json
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from zeroshard._engine.device import Stream, Work, plain
+from zeroshard._engine.device import Cause, Stream, Work, plain
 from zeroshard._engine.runtime.offers import Offers
 from zeroshard._engine.runtime.side import SidePath
 from zeroshard._engine.runtime.transfers import Transfers
@@ -17,7 +21,9 @@ from zeroshard._engine.schedule import Ask, Key, Response
 from zeroshard._engine.state import Residence, Unit
 from zeroshard._torch_private import label
 
-_MOST_PREFETCHED = 4
+_Result = TypeVar("_Result")
+
+_MOST_PREFETCHED = 4  # for each sizeable unit
 _CAST_AT_ONCE = 1 << 22  # elements
 
 # The last two units that had to be gathered, which tell forward from backward, and whether autograd has recorded.
@@ -31,16 +37,39 @@ class _Gather:
     work: Work
 
 
+class Keeper(Protocol):
+    """What decides, inside `generate`, which units are in `Unsharder.retained`."""
+
+    def gathered(self, unit: Unit, buffer: Tensor) -> None: ...
+
+    def news(self, unit: Unit) -> dict[Unit, int]:
+        """What the other ranks must hear before the unit is gathered: how often some units have had no room."""
+
+    def hear(self, losses: dict[Unit, int]) -> None:
+        """Another rank's `news`. Called on another thread."""
+
+    def retrying(self, action: Callable[[], _Result]) -> _Result:
+        """Call `action` again, with a unit less, for as long as it runs out of memory."""
+
+
 class Unsharder:
     def __init__(self, units: list[Unit], transfers: Transfers, offers: Offers, side: SidePath) -> None:
-        self._transfers, self._offers, self._side = transfers, offers, side
+        self._units, self._transfers, self._offers, self._side = units, transfers, offers, side
         self._session, self._policy = transfers.context.session, transfers.policy
+        # These two may be set between steps, alike on all ranks.
+        self.kept: set[Unit] = set()  # the units that stay gathered from a training pass until they change
+        self.prefetch = 1  # how many sizeable units are gathered ahead
+        self.keeper: Keeper | None = None
+        self.retained: dict[Unit, Tensor] = {}  # the units that stay gathered from one pass to the next
+        self.ceiling: int | None = None  # the bytes of the device that a keeper must stay within
+        self._staying: dict[Unit, Tensor] = {}  # of those in `kept`
         self._largest = max(unit.size for unit in units)
         self._neighbours = {unit: {unit} for unit in units}
         self._coming: dict[Unit, _Gather] = {}
         self._held: dict[Unit, Tensor] = {}
         self._other: tuple[Key, Tensor] | None = None  # the last buffer that was read and is not of parameters
         self._next: dict[_Trail, Unit] = {}  # what followed the last time
+        self._orders: dict[Hashable, dict[_Trail, Unit]] = {None: self._next}
         self._trail = _NO_TRAIL
         self._announced: Unit | None = None
 
@@ -62,31 +91,46 @@ class Unsharder:
                 # The small sites between large ones share a unit, which is kept so that each need not gather it anew.
                 keep = self._neighbours[unit] | set([other for other in self._held if other.layout.merged][-1:])
                 self._held = {other: buffer for other, buffer in self._held.items() if other in keep}
+            if unit in self._staying:
+                return self._staying[unit]
             with plain():
-                self._held[unit] = self._gather_with_next(unit, recording)
+                self._held[unit] = self._retained_or_gathered(unit, recording)
+            if unit in self.kept and (recording or self._trail[2]):
+                self._staying[unit] = self._held[unit]
         return self._held[unit]
 
     def read(self, subject: Key, what: str, patience: float | None = None) -> Tensor:
         """Any other buffer that the owners' offers make. Any rank may ask, alone."""
         if self._other is None or self._other[0] != subject:
             self._other = None
-            with plain():
-                self._other = subject, self._arrived(self._start(subject, what, patience))
+            self._other = subject, self.read_afresh(subject, what, patience)
         return self._other[1]
+
+    def read_afresh(self, subject: Key, what: str, patience: float | None = None) -> Tensor:
+        """As `read`, but the buffer is the caller's alone."""
+        with plain():
+            return self._arrived(self._start(subject, what, patience))
 
     def read_together(self, subject: Key, what: str) -> Tensor:
         """As `read`, for all ranks at once: inside a meeting, or as a bystander."""
         return self._arrived(self._launch(subject, what, self._buffer(subject)))
 
+    def overhear(self, subject: Key) -> None:
+        """On the server thread: what `_tell` has sent."""
+        if subject[0] == "lost" and (keeper := self.keeper) is not None:
+            keeper.hear({self._units[index]: count for index, count in json.loads(subject[1])})
+
     def publish(self, unit: Unit) -> Work:
         """Inside a meeting: bring all that was made from the unit's exact values up to date with them."""
+        self._staying.pop(unit, None)
         exact, tier = unit.exact()
         gathers = unit.residence is Residence.WHOLE
         if exact is unit.shard and not gathers:
             return Work(None)
 
         def job() -> None:
-            with tier.using(exact, write=False), unit.tiers.parameters.using(unit.shard, write=True):
+            copying = self._transfers.device.waits.copying(Cause.GATHERS, tier.offloaded)
+            with copying, tier.using(exact, write=False), unit.tiers.parameters.using(unit.shard, write=True):
                 if exact is not unit.shard:
                     _copy(unit.shard, exact)
                 if gathers and (own := unit.whole[unit.start : unit.stop]).data_ptr() != unit.shard.data_ptr():
@@ -101,13 +145,48 @@ class Unsharder:
         """Backward is done with the unit."""
         self._held.pop(unit, None)
 
-    def rest(self) -> None:
+    def held_bytes(self) -> int:
+        """Of all the gathered units that it holds or awaits."""
+        coming = {unit: gather.buffer for unit, gather in self._coming.items()}
+        return sum(buffer.nbytes for buffer in (coming | self._held | self._staying | self.retained).values())
+
+    def empty(self) -> None:
         """Let go of everything."""
+        self._staying.clear()
+        self.rest()
+
+    def rest(self) -> None:
+        """Let go of all but the kept units. One that the host is stepping is out of date without being published."""
+        self._staying = {u: buffer for u, buffer in self._staying.items() if u in self.kept and u.update is None}
+        self.retained.clear()
+        self.end_forward()
+
+    def follow(self, order: Hashable) -> None:
+        """From here on, prefetch by what followed in passes of this name. None is that of all ordinary passes."""
+        self._next, self._trail = self._orders.setdefault(order, {}), _NO_TRAIL
+
+    def end_forward(self) -> None:
+        """As `rest`, but what is retained stays too."""
         self._abandon(set(self._coming))
         self._held, self._other, self._announced = {}, None, None
         if self._trail != _NO_TRAIL:
             self._next.pop(self._trail, None)
             self._trail = _NO_TRAIL
+
+    def _retained_or_gathered(self, unit: Unit, recording: bool) -> Tensor:
+        if self.keeper is None:
+            self.retained.clear()  # a `generate` that yields has been left unfinished
+            return self._gather_with_next(unit, recording)
+        if (buffer := self.retained.get(unit)) is None:
+            if losses := self.keeper.news(unit):
+                self._tell(losses)
+            self.keeper.gathered(unit, buffer := self._gather_with_next(unit, recording))
+        return buffer
+
+    def _tell(self, losses: dict[Unit, int]) -> None:
+        """A fetch waits for no rank, and every rank's server hears of it."""
+        text = json.dumps([(unit.index, count) for unit, count in losses.items()])
+        self._session.transfer(self._transfers.request(Ask.FETCH, ("lost", text), "generating"), lambda response: None)
 
     def _gather_with_next(self, unit: Unit, recording: bool) -> Tensor:
         learning = self._trail not in self._next and self._trail != _NO_TRAIL
@@ -119,20 +198,21 @@ class Unsharder:
             if wanted not in self._coming:
                 with label("gather", wanted.name):
                     self._coming[wanted] = self._start(("parameter", wanted.index), wanted.description)
-        if learning and self._policy.overlap:
+        if learning and self._policy.overlap and self.prefetch:
             self._session.untypical()
         return self._arrived(self._coming.pop(unit))
 
     def _predict(self) -> list[Unit]:
-        """The units that came next the last time, up to and including the first sizeable one."""
+        """The units that came next the last time, up to and including the last of `prefetch` sizeable ones."""
         ahead: list[Unit] = []
-        trail = self._trail
-        while len(ahead) < _MOST_PREFETCHED and (unit := self._next.get(trail)) is not None:
-            if unit.residence is not Residence.SHARDED or unit in self._held or unit in ahead:
+        trail, sizeable = self._trail, 0
+        while sizeable < self.prefetch and len(ahead) < _MOST_PREFETCHED * self.prefetch:
+            if (unit := self._next.get(trail)) is None or unit.residence is not Residence.SHARDED:
+                break
+            if any(unit in found for found in (self._held, self._staying, self.retained, ahead)):
                 break
             ahead.append(unit)
-            if unit.size * 8 >= self._largest:
-                break
+            sizeable += unit.size * 8 >= self._largest
             trail = (trail[1], unit, trail[2])
         return ahead
 
@@ -150,15 +230,19 @@ class Unsharder:
 
     def _buffer(self, subject: Key) -> Tensor:
         cuts, dtype = self._offers.outline(subject)
-        return self._offers.route(subject).pool.take(cuts[-1], dtype)
+        return self._with_room(functools.partial(self._offers.route(subject).pool.take, cuts[-1], dtype))
+
+    def _with_room(self, action: Callable[[], _Result]) -> _Result:
+        return action() if self.keeper is None else self.keeper.retrying(action)
 
     def _launch(self, subject: Key, what: str, buffer: Tensor) -> _Gather:
         transport, (cuts, _) = self._offers.route(subject), self._offers.outline(subject)
         own, tier = self._offers.own(subject)
 
         def job() -> None:
-            with tier.using(own, write=False):
-                _copy(buffer[cuts[transport.peers.rank] : cuts[transport.peers.rank + 1]], own)
+            target = buffer[cuts[transport.peers.rank] : cuts[transport.peers.rank + 1]]
+            with self._transfers.device.waits.copying(Cause.GATHERS, tier.offloaded), tier.using(own, write=False):
+                self._with_room(functools.partial(_copy, target, own))
             transport.gather(cuts, buffer)
 
         return _Gather(buffer, self._transfers.launch(Stream.GATHER, f"a gather of {what}", job, buffer, own))
