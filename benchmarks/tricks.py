@@ -50,7 +50,7 @@ def tricks(options: Options) -> Iterator[Row | Figure]:
         ],
         [
             ours(3, "network, compressed", transport="network", **COMPRESSED),
-            without("small chunks in compression", "comm.compression._CHUNK", 1 << 24, **COMPRESSED),
+            without("small chunks in compression", "device.Device.elements_at_once", 1 << 24, **COMPRESSED),
         ],
     ]
     for contenders in groups:

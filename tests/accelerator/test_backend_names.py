@@ -28,7 +28,7 @@ def goes_on_after_a_failed_step(job, name):
     print("\nwent on to", float(train(job, model, optimizer, steps=1)[0]), flush=True)
 
 
-@pytest.mark.parametrize("name", [full("nccl"), "nccl2", full("nccl-lazy"), "xccl"])
+@pytest.mark.parametrize("name", [full("nccl"), "nccl2", full("nccl-lazy"), full("xccl")])
 def test_ranks_that_catch_a_failure_never_go_on_with_their_launches_out_of_step(tmp_path, name):
     endings = run_to_the_end(tmp_path, 2, goes_on_after_a_failed_step, name, device="emu", stage=2, timeout=60)
     if any(ending.status for ending in endings):

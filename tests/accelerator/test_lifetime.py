@@ -8,7 +8,7 @@ import torch
 import zeroshard
 from tests.memory.measure import device_growth, drop_old_models
 from tests.memory.mixed import step, wide
-from tests.reference import run
+from tests.reference import full, run
 
 WIDTH = 64
 UNIT = 4 * WIDTH * (WIDTH + 1)
@@ -50,7 +50,7 @@ def is_deleted_after(job, last_use):
     return memory.end
 
 
-@pytest.mark.parametrize("offload", [True, False])
+@pytest.mark.parametrize("offload", [True, full(False)])
 @pytest.mark.parametrize(
     "last_use",
     [forward_only, half_a_forward_pass, failed_forward_pass, backward_without_a_step, forward_and_defragment],

@@ -108,10 +108,13 @@ def trains_inside(job, name, context):
     return losses, model
 
 
+QUICK = {"linear": ["plain", "hooks, bf16", "save_on_cpu"], "tied": ["bf16"], "attention": ["bf16"]}
+
+
 @pytest.mark.parametrize(
     ("name", "context"),
     [
-        (name, context) if (name == "linear" and context != "fp16") or context == "bf16" else full(name, context)
+        (name, context) if context in QUICK.get(name, ()) else full(name, context)
         for name in MODELS
         for context in CONTEXTS
     ],

@@ -72,7 +72,7 @@ def steady_rounds(job, units, collectives):
     ]
 
 
-@sampled(STAGES, count=1, collectives=[False, True], units=[4, 32])
+@sampled(STAGES, count=1, every=3, collectives=[False, True], units=[4, 32])
 def test_a_steady_step_takes_8_rounds_and_each_further_pass_2(ranks, setup, units, collectives):
     for plain, unsynced, synced, evaluating in run(ranks, steady_rounds, setup, units, collectives):
         assert plain <= 8
@@ -103,7 +103,7 @@ def one_is_late(job, seconds, settings):
     return steady, late, sent_aside(model) - before, rounds_of(model, lambda: train(job, model, optimizer, 1))
 
 
-@sampled(GATHERING)
+@sampled(GATHERING, 1)
 def test_a_recorded_forward_waits_for_a_late_rank(ranks, setup):
     for steady, late, aside, after in run(ranks, one_is_late, setup, 1, {}):
         assert (late, aside, after) == (steady, 0, steady)

@@ -8,7 +8,7 @@ from torch import nn
 import zeroshard
 from tests.logs import warnings_logged
 from tests.models import WIDTH, Net, train
-from tests.reference import compare, on_each_device, run
+from tests.reference import compare, full, on_each_device, run
 from zeroshard._engine import sharded_of
 from zeroshard._engine.comm.segment import Neighbour
 
@@ -25,7 +25,7 @@ def bytes_of_a_step(job):
 
 
 @on_each_device
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, full(3)])
 @pytest.mark.parametrize(
     ("settings", "least", "most"),
     [

@@ -157,6 +157,8 @@ def _capture(
             gradient = gradient.to_dense()
         elif use_count(gradient) > unshared:  # as autograd does: it is another tensor's too, whose hook may edit it
             gradient = gradient.clone()
+        if binding.place is not None:
+            gradient = binding.place.share_of(gradient, binding.unit.kind.reduce)
     _running().take(binding, siblings.of[binding.unit], gradient)
     return (None,)
 

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from zeroshard._engine.attach.bindings import Binding
 from zeroshard._engine.attach.optimizer_state import Groups, StateView
 from zeroshard._engine.attach.registry import Sharded
-from zeroshard._engine.device import fingerprint
 from zeroshard._engine.runtime import Pieces
 from zeroshard._engine.schedule import mask_of, ranks_in, reports
 from zeroshard._engine.state import GRADIENT, Member, OptimizerShards
@@ -62,6 +61,7 @@ def step_meeting(
         "spoiled": next((unit.members[min(unit.gradient.spoiled)].name for unit in units if unit.gradient.spoiled), ""),
         "buffers": sharded.buffers.signature(),
         "dropped": list(sharded.dropped_states),
+        "budget": sharded.manager.step_note(),
     }
     with engine.meeting(call, note, restart=True) as meeting:
         notes = list({id(note): note for note in meeting.notes}.values())
@@ -71,6 +71,8 @@ def step_meeting(
             sharded.dropped_states.remove(gone)
         for view in views:
             view.commit()
+        if counts:
+            sharded.manager.begin_step([each.optimizer for each in sharded.optimizers])
         step = Step(list(filter(_has_gradient, bindings)))
         torn, sharded.torn = sharded.torn and not counts, True
         yield step
@@ -84,6 +86,8 @@ def step_meeting(
             _count(sharded, bindings)
     for place in set().union(*meeting.results or ()):  # only the owners of a parameter have seen it cleared
         step.graded[place].parameter.grad = None
+    if counts:
+        sharded.manager.end_step(call, [note["budget"] for note in notes])
 
 
 def stock_job(
@@ -145,7 +149,7 @@ def _require_agreement(sharded: Sharded, bindings: list[Binding], notes: list[di
     edits = [note["doubts"] for note in notes]
     edited = [bindings[index] for index in sorted({index for note in notes for index in note["edited"]})]
     if edited and sharded.engine.session.size > 1:
-        own = {b.member.name: int(fingerprint(b.parameter)) for b in edited if b.member.numel}
+        own = {b.member.name: b.digest() for b in edited}
         edits = sharded.engine.session.meet(call, own | sharded.doubts)
     if differing := sorted({name for other in edits for name, _ in other.items() ^ edits[0].items()}):
         raise UnsupportedError(

@@ -6,7 +6,6 @@ from torch import Tensor
 from zeroshard._engine.device import Device
 
 _BLOCK = 256  # elements that share one fp32 scale
-_CHUNK = 1024 * _BLOCK  # on a CPU, elements coded at a time: the temporaries stay in the cache
 
 
 class Compressor:
@@ -15,7 +14,7 @@ class Compressor:
     def __init__(self, bits: int, device: Device) -> None:
         self._dtype = torch.int8 if bits == 8 else torch.int16
         self._limit = 2 ** (bits - 1) - 1
-        self._chunk = _CHUNK if device.is_host else 64 * _CHUNK
+        self._chunk = device.elements_at_once
         self._generator = torch.Generator(device.where)  # not the user's random stream
 
     def coded_bytes(self, numel: int) -> int:

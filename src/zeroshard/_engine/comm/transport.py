@@ -45,7 +45,7 @@ class Transport:
     def __init__(self, peers: Peers, device: Device, *, retain: bool) -> None:
         self.peers = peers
         self.device = device
-        self.pool = Pool(self.allocate, self._least_pooled if retain and device.is_host else math.inf)
+        self.pool = Pool(self.allocate, self._least_pooled if retain and not device.caches else math.inf)
         self.bytes_sent = 0
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:

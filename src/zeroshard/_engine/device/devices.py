@@ -46,11 +46,10 @@ class Work:
 class Device:
     """A CPU, and the base of `Accelerator`."""
 
-    # CPU ranks can read each other's memory, have no caching allocator, and gain nothing by staging copies.
-    is_host = True
-    patience = (
-        0.5  # how long a gather waits for an absent rank. On a CPU the side path is about as fast as the main one
-    )
+    is_host = True  # its memory is the host's, which gloo can send and neighbours can map
+    caches = False  # whether its allocator keeps freed memory, so that allocating again costs nothing
+    elements_at_once = 1 << 18  # for work with temporaries, which then stay in the processor's cache
+    patience = 0.5  # how long a gather waits for an absent rank; the side path is about as fast as the main one
 
     def __init__(self, where: torch.device, watch: Watch, worker: Worker | None) -> None:
         """Without a worker, jobs are simply done."""
@@ -117,6 +116,8 @@ class Device:
 
 class Accelerator(Device):
     is_host = False
+    caches = True
+    elements_at_once = 1 << 24
     patience = 5.0
 
     def __init__(self, where: torch.device, watch: Watch, neighbours: int) -> None:

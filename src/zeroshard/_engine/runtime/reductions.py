@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from zeroshard._engine.comm import Reducer
-from zeroshard._engine.device import HOST, Stream, Tier, Work, carve
+from zeroshard._engine.comm import Reducer, chunk_columns, reduce_in_chunks, take_mean
+from zeroshard._engine.device import HOST, Cause, Stream, Tier, Work, carve
 from zeroshard._engine.runtime.side import SidePath
 from zeroshard._engine.runtime.transfers import Transfers
 from zeroshard._engine.schedule import Ask, Response, mask_of, ranks_in, reports
@@ -43,8 +43,9 @@ class Surface(Protocol):
 class _Reduction:
     unit: Unit
     work: Work
-    nbytes: int  # of the pool's
-    staged: Tensor | None  # the sum on its way to a file, which the device cannot write
+    nbytes: int  # of the pool's, as they travel
+    staged: Tensor | None = None  # the sum on its way to a file, which the device cannot write
+    packed: Tensor | None = None  # the 16-bit buffer that holds the sum, whose shard has no memory yet
 
 
 class Reductions:
@@ -58,6 +59,11 @@ class Reductions:
         self._replicas = self.reducers[len(transfers.routes) :]
         self._session, self._policy, self._device = transfers.context.session, transfers.policy, transfers.device
         self._pool = transfers.routes[0].pool
+        self._columns = {  # of the units that are reduced in chunks
+            unit: columns
+            for unit, columns in zip(units, chunk_columns([unit.layout for unit in units]), strict=True)
+            if columns and self._vacates(unit) and not (self._replicas or bits)
+        }
         self._in_flight: deque[_Reduction] = deque()
         self._homes: dict[Unit, Sum] = {}  # stage 1's sums inside `local`, while that is in other use
         self._seeds = (0, 0)  # the step, and how many seeds were drawn in it
@@ -80,7 +86,9 @@ class Reductions:
         if not (gradient.arrived or gradient.filled):
             return
         with label("reduce", unit.name):
-            self._total(unit).reserve()
+            total = self._total(unit)
+            if not self._packs(unit):
+                total.reserve()
             if syncing or not self._policy.whole_gradients:
                 return self._reduce(unit, averaged=syncing and bool(self._replicas))
             if not self._fenced and gradient.inside_local:
@@ -93,7 +101,8 @@ class Reductions:
         """Take part with zeros."""
         if not void:
             self.begin(unit)
-        self._launch(unit, self._staging(unit).zero_(), averaged, void=void)
+        buffer = self._staging(unit, unit.kind.compute if unit in self._columns else unit.kind.reduce)
+        self._launch(unit, buffer.zero_(), averaged, self._room(unit), void=void)
 
     def serve(self, response: Response, unit: Unit) -> None:
         """On the server thread: add what came over the side path to the inbox."""
@@ -118,12 +127,17 @@ class Reductions:
     def drain(self, most: int = 0) -> None:
         """Always the oldest first, so that what is held does not depend on timing."""
         while len(self._in_flight) > most:
-            reduction = self._in_flight.popleft()
+            reduction, total = self._in_flight[0], self._total(self._in_flight[0].unit)
             self._transfers.wait(reduction.work)
-            if reduction.staged is not None and (total := reduction.unit.gradient.total) is not None:
-                self._device.synchronize(reduction.work)
-                with total.tier.using(total.tensor, write=True):
-                    total.tensor.copy_(reduction.staged)
+            if reduction.packed is not None:
+                total.reserve()
+                take_mean(total.tensor, reduction.packed)
+            elif reduction.staged is not None:
+                with self._device.waits.waiting(Cause.OFFLOAD):
+                    self._device.synchronize(reduction.work)
+                    with total.tier.using(total.tensor, write=True):
+                        total.tensor.copy_(reduction.staged)
+            self._in_flight.popleft()  # only now, so that running out of memory loses nothing
 
     def flush(self) -> Usage:
         """Before a meeting: send what this rank still holds. Returns its part of the note."""
@@ -157,24 +171,37 @@ class Reductions:
             self._require_agreement(usages, units)
         return bool(units)
 
+    def _vacates(self, unit: Unit) -> bool:
+        """Whether its gradient shard gives its memory up between steps."""
+        return self._device.caches and not (self._policy.whole_gradients or unit.tiers.optimizer.offloaded)
+
+    def _packs(self, unit: Unit) -> bool:
+        """Whether what has arrived can wait in 16 bits until its chunk's turn."""
+        arrived = unit.gradient.arrived.values()
+        return unit in self._columns and all(values.dtype == unit.kind.compute for values in arrived)
+
     def _reduce(self, unit: Unit, averaged: bool) -> None:
-        gradient, buffer = unit.gradient, None
+        gradient, buffer, room = unit.gradient, None, None
         if not self._policy.whole_gradients:
-            gradient.copy_in(buffer := self._staging(unit), filled := set[int]())
+            buffer = self._staging(unit, unit.kind.compute if self._packs(unit) else unit.kind.reduce)
+            room = self._room(unit)
+            gradient.copy_in(buffer, filled := set[int]())
             gradient.zero_gaps(buffer, filled)
 
         def launch(response: Response) -> None:
             # Only now is it certain that no rank still reads the last gradient, which lies in `local`.
             values = self._seal_local(unit) if buffer is None else buffer
             if response.side:
-                self._side.reduce(response, unit, values)
+                self._side.reduce(response, unit, values.to(unit.kind.reduce))
             elif not response.void:
-                self._launch(unit, values, averaged)
+                self._launch(unit, values, averaged, room)
 
         doing = f"in backward, reducing the gradients of {unit.description}"
         self._session.transfer(self._transfers.request(Ask.REDUCE, ("reduce", unit.index, averaged), doing), launch)
 
-    def _launch(self, unit: Unit, buffer: Tensor | None, averaged: bool, *, void: bool = False) -> None:
+    def _launch(
+        self, unit: Unit, buffer: Tensor | None, averaged: bool, room: Tensor | None = None, *, void: bool = False
+    ) -> None:
         """Add the mean of the group's buffers, if any, to the sum. `averaged` then takes its mean across the groups."""
         gradient, where, seed = unit.gradient, self._device.where, self._next_seed()
         self.drain(self._policy.most_reductions - 1)
@@ -183,7 +210,7 @@ class Reductions:
             total = Sum(unit.members, self._pool.take(unit.stop - unit.start, unit.kind.gradient), Tier(where))
         else:
             total = self._spill(unit) if gradient.filled and gradient.inside_local else self._total(unit)
-        resting = total.tensor
+        resting, reducer = total.tensor, self.reducers[unit.kind.route]
         if staged := total.tier.paged and resting.device != where:
             self._finish(unit)
             resting = self._device.staging(len(resting), resting.dtype)
@@ -194,38 +221,49 @@ class Reductions:
             values = buffer[unit.start : unit.stop]
         elif resting.device != where:
             values = torch.empty_like(resting, device=where)
+        packed = buffer if room is not None and not total.nbytes else None
         with gradient.lock:  # after all allocations, so that running out of memory changes nothing
-            zeroed = total.claim()
+            zeroed = total.claim(reserve=packed is None)
             gradient.reductions += not void
             gradient.averaged = averaged or not self._replicas
 
         def job() -> None:
+            add = zeroed is not None
             with (Tier(where) if staged else total.tier).using(resting, write=True):
-                if values is not resting and zeroed is not None:
-                    values.copy_(resting, non_blocking=True)
-                if zeroed or (zeroed is None and buffer is None):
+                if values is not resting and add:
+                    with self._device.waits.copying(Cause.REDUCTIONS, True):
+                        values.copy_(resting, non_blocking=True)
+                if zeroed or (not add and buffer is None):
                     foreach_zero([member.in_shard(values) for member in zeroed] if zeroed else [values])
-                if buffer is not None:
-                    self.reducers[unit.kind.route].reduce(
-                        unit.layout.cuts, buffer, values, seed, add=zeroed is not None
-                    )
+                if buffer is not None and room is not None:
+                    reduce_in_chunks(reducer.transport, buffer, room, values if packed is None else None, add=add)
+                elif buffer is not None:
+                    reducer.reduce(unit.layout.cuts, buffer, values, seed, add=add)
                 if averaged:  # what was there before the pass is equal in all groups, so the mean leaves it as it is
                     self._replicas[0].average(values, torch.promote_types(unit.kind.reduce, values.dtype), seed + 1)
                 if values is not resting:  # clipping would otherwise sweep the host's memory for the norms
                     norms = self._device.norms([member.in_shard(values) for member in unit.members], 2)
                     total.norms = norms.to(HOST, non_blocking=True)
-                    resting.copy_(values, non_blocking=True)
+                    with self._device.waits.copying(Cause.REDUCTIONS, True):
+                        resting.copy_(values, non_blocking=True)
 
-        buffers = [resting, values] if buffer is None else [resting, values, buffer]
+        buffers = [tensor for tensor in (resting, values, buffer, room) if tensor is not None]
         work = self._transfers.launch(Stream.REDUCE, f"the reduction of {unit.description}", job, *buffers)
-        nbytes = 0 if buffer is None or buffer is gradient.local else buffer.nbytes
-        self._in_flight.append(_Reduction(unit, work, nbytes, resting if staged else None))
+        nbytes = 0 if buffer is None or buffer is gradient.local else unit.size * unit.kind.reduce.itemsize
+        self._in_flight.append(_Reduction(unit, work, nbytes, resting if staged else None, packed))
 
-    def _staging(self, unit: Unit) -> Tensor:
+    def _staging(self, unit: Unit, dtype: torch.dtype) -> Tensor:
         while sum(reduction.nbytes for reduction in self._in_flight) > IN_FLIGHT_BYTES:
             self.drain(len(self._in_flight) - 1)
         self.drain(self._policy.most_reductions - 1)
-        return self._transfers.route(unit).pool.take(unit.size, unit.kind.reduce)
+        if unit in self._columns:  # an earlier sum may be waiting in its buffer
+            self._finish(unit)
+        return self._transfers.route(unit).pool.take(unit.size, dtype)
+
+    def _room(self, unit: Unit) -> Tensor | None:
+        """For one chunk of the unit, if it is reduced in chunks."""
+        columns = self._columns.get(unit, 0) * self._transfers.route(unit).peers.size
+        return self._pool.take(columns, unit.kind.reduce) if columns else None
 
     def _finish(self, unit: Unit) -> None:
         while any(reduction.unit is unit for reduction in self._in_flight):
@@ -244,7 +282,7 @@ class Reductions:
         gradient, local = unit.gradient, self._fill_local(unit)
         gradient.zero_gaps(local, gradient.filled)
         gradient.filled = set()
-        return local if local.dtype == unit.kind.reduce else self._staging(unit).copy_(local)
+        return local if local.dtype == unit.kind.reduce else self._staging(unit, unit.kind.reduce).copy_(local)
 
     def _spill(self, unit: Unit) -> Sum:
         """Move the sum out of `local` until the next meeting."""

@@ -40,9 +40,10 @@ class Sum:
         if self.nbytes < self.tensor.nbytes:
             self.tensor.untyped_storage().resize_(self.tensor.nbytes)
 
-    def claim(self) -> list[Member] | None:
+    def claim(self, *, reserve: bool = True) -> list[Member] | None:
         """Before something is added. Returns the members to zero first, or None if all may be overwritten."""
-        self.reserve()
+        if reserve:
+            self.reserve()
         zeroed = None if self.empty else [self._members[index] for index in self.cleared]
         self.cleared, self.norms = set(), None
         return zeroed
