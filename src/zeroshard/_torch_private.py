@@ -1,4 +1,7 @@
-"""Every use of a private PyTorch interface, each with its reason. `tests/test_torch_private.py` pins what they do."""
+"""The private functions of PyTorch that zeroshard calls, each with its reason.
+
+`tests/test_torch_private.py` pins what they do, and lists the few private names that other files override or look for.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -12,6 +15,10 @@ import torch.utils._foreach_utils
 import torch.utils._python_dispatch
 import torch.utils._pytree
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.nn.modules.batchnorm import _NormBase
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -27,6 +34,7 @@ foreach_norm: Any = torch._foreach_norm
 
 # One kernel for many tensors, as the optimizers use. They have no public names.
 foreach_copy: Any = torch._foreach_copy_
+foreach_div: Any = torch._foreach_div_
 foreach_zero: Any = torch._foreach_zero_
 
 # The documented base class of dispatch modes.
@@ -450,3 +458,125 @@ def outside_batches() -> Iterator[None]:
         yield
     finally:
         batches.update(hidden)
+
+
+def pipeline_stage_class() -> Any:
+    """The base of `PipelineStage` and of what `build_stage` makes. It has the methods that schedules call."""
+    from torch.distributed.pipelining.stage import _PipelineStageBase
+
+    return _PipelineStageBase
+
+
+def has_custom_actions(schedule: object) -> bool:
+    """Whether `register_custom_function` has put code of the user's into a pipeline's schedule."""
+    return bool(getattr(schedule, "_comp_type_to_function_map", None))
+
+
+def watch_overflow_checks(applies: Callable[[Any], bool], amend: Callable[[Any, dict[Any, Tensor]], None]) -> None:
+    """For good, let `amend` change the flags that any scaler has found for an optimizer that `applies`.
+
+    A scaler has no hook. For such an optimizer it also gets its scale without having scaled a loss.
+    """
+    scaler: Any = torch.amp.GradScaler
+    check = scaler._unscale_grads_
+
+    def checked(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        flags = check(self, optimizer, *args, **kwargs)
+        if applies(optimizer):
+            amend(optimizer, flags)
+        return flags
+
+    def with_scale(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.is_enabled() and self._scale is None and applies(optimizer):
+                ensure_scale(self)
+            return method(self, optimizer, *args, **kwargs)
+
+        return call
+
+    scaler._unscale_grads_, scaler.unscale_, scaler.step = checked, with_scale(scaler.unscale_), with_scale(scaler.step)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`'s wrapper, or else the module itself."""
+    inner: nn.Module = own_children(module).get("_orig_mod", module)
+    return inner
+
+
+def fullgraph_entry(module: nn.Module) -> str | None:
+    """The attribute through which calls enter a module that was compiled with `fullgraph=True`. Else None."""
+    if uncompiled(module) is not module:
+        return "forward" if getattr(vars(module).get("dynamo_ctx"), "fullgraph", False) else None
+    compiled = vars(module).get("_compiled_call_impl")  # what `module.compile()` sets: a closure over the settings
+    cells = dict(zip(compiled.__code__.co_freevars, compiled.__closure__ or (), strict=True)) if compiled else {}
+    settings = cells["self"].cell_contents if "self" in cells else None
+    return "_compiled_call_impl" if getattr(settings, "fullgraph", False) else None
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def watch_backward_errors(notify: Callable[[BaseException], None]) -> None:
+    """For good, call `notify` with each out-of-memory error that ends a backward pass. No hook sees them."""
+    stock = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except torch.OutOfMemoryError as error:
+            notify(error)
+            raise
+
+    torch.autograd._engine_run_backward = run  # type: ignore[attr-defined, assignment]
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """A DTensor's local tensor itself, where `to_local` may give a view of it. Any other tensor is its own."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def set_local(tensor: Any, local: Tensor) -> None:
+    """Give a DTensor another local tensor, of the same outline."""
+    tensor._local_tensor = local
+
+
+def dtensor_spec(mesh: DeviceMesh, placements: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """What describes a contiguous DTensor."""
+    outline = torch.empty(shape, device="meta")
+    return DTensorSpec(mesh, placements, TensorMeta(outline.shape, outline.stride(), dtype))
+
+
+def spec_of(tensor: DTensor) -> Any:
+    return tensor._spec
+
+
+def dtensor_around(cls: Any, local: Tensor, spec: Any) -> DTensor:
+    """`from_local` would take a view of `local`, and makes no subclass."""
+    tensor: DTensor = cls(local, spec, requires_grad=False)
+    return tensor
+
+
+def swap_dtensors(first: Any, second: Any) -> None:
+    """`swap_contents` for DTensors, which keep their local tensors in slots."""
+    swap_contents(first, second)
+    first._local_tensor, second._local_tensor = second._local_tensor, first._local_tensor
+    first._spec, second._spec = second._spec, first._spec
+
+
+class NoDTensor(Tensor):
+    """A plain class that a DTensor object can take, since it has the same slots."""
+
+    __slots__ = DTensor.__slots__
+    __torch_function__ = no_torch_function
+
+
+def arrived(tensor: Tensor) -> Tensor:
+    """DTensor's collectives may return a wrapper that waits at its first use."""
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def flattened_group(mesh: DeviceMesh) -> dist.ProcessGroup:
+    """Of all the ranks of a mesh of several dimensions. The first call is for all ranks of the job."""
+    return mesh._flatten(None if mesh.mesh_dim_names else "flattened").get_group()

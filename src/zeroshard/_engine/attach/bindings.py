@@ -12,11 +12,18 @@ from torch import Tensor, nn
 
 from zeroshard._engine.attach.copies import ASSIGNED, Copies
 from zeroshard._engine.device import HOST, fingerprint, plain
-from zeroshard._engine.proxy import Source, StandIn, class_beside, turn_into
+from zeroshard._engine.proxy import Source, Split, SplitStandIn, StandIn, class_beside, turn_into
 from zeroshard._engine.runtime import Engine
 from zeroshard._engine.state import GRADIENT, PARAMETER, Field, Member, Phase, Residence, Unit, keep_edits
 from zeroshard._errors import UnsupportedError
-from zeroshard._torch_private import move_to_own_memory, set_version, swap_values, version_counter_of, version_of
+from zeroshard._torch_private import (
+    local_of,
+    move_to_own_memory,
+    set_version,
+    swap_values,
+    version_counter_of,
+    version_of,
+)
 
 _WATCHED_ALIASES = 8  # the latest results of `p.data` whose writes are counted
 _MOST_ROUNDED_WRITES = 10  # more than it takes to initialise a weight, and few for a moving average
@@ -27,24 +34,33 @@ class Lease:
 
 
 class Binding:
+    place: Split | None = None  # of a DTensor
+    piece_class: type[Tensor] | None = None  # while it is an optimizer's piece, if it cannot keep its own
+    packed = False  # whether it is a quantised parameter, or a part of one
+
     def __init__(
         self, parameter: nn.Parameter, member: Member, engine: Engine, lease: weakref.ref[Lease], copies: Copies
     ) -> None:
         self.parameter, self.member, self.engine, self.unit = parameter, member, engine, engine.units[member.unit]
-        self.users_class, self.resting_class = type(parameter), class_beside(StandIn, type(parameter))
+        self.users_class, self.resting_class = type(parameter), type(parameter)
+        if local_of(parameter) is parameter:
+            self.resting_class = class_beside(StandIn, type(parameter))
+        self.shape = member.shape  # of the whole
+        self.local: Tensor = parameter  # what has the member's values: it, or a DTensor's local tensor
         self.leaf: Tensor = parameter  # what autograd knows as the parameter; inside `forward` another object holds it
         self.accumulator: Any = None  # autograd's node for it; the parameter itself refers to that only weakly
-        self.shown: StandIn | None = None  # what we last put in `.grad`
+        self.shown: StandIn | SplitStandIn | None = None  # what we last put in `.grad`
         self.version = 0  # of an ordinary parameter, when it was last known to be equal on all ranks
         self.memory: torch.UntypedStorage | None = None  # and its part of the unit's buffer
         self.copies = copies
+        self.apart = False  # whether at stage 3 its gradient takes a node of its own, and not one for its whole unit
         self.replaced: list[Tensor] | None = None  # until backward: fingerprints of what `p.data = x` replaced
         self.loses_updates = False  # whether it is an ordinary, rounded parameter of a model that nothing trains
         self._aliases: deque[Tensor] = deque()  # the version counters of what `.data` gave
         self._unseen_writes = 0  # through older aliases, and by assignment
         self._earlier: tuple[int | None, int] = None, 0  # a frozen weight's fingerprint and version before `p.data = x`
         self._lease = lease
-        self._gradient = self.source(GRADIENT, self.unit.kind.exact, lambda stand_in: stand_in is self.shown)
+        self._gradient = self.source(GRADIENT, self.unit.kind.exact, self._is_shown)
 
     def source(self, field: Field, dtype: torch.dtype, is_current: Any = None) -> Source:
         return Source(self.engine, self.member, field, dtype, self.engine.device.where, self._lease, is_current)
@@ -57,18 +73,24 @@ class Binding:
 
     def become(self, contents: Tensor) -> Tensor:
         """Make the parameter object be `contents`, keeping its gradient and hooks. Returns what it was."""
-        parameter, hollow = self.parameter, isinstance(contents, StandIn)
+        parameter, hollow = self.parameter, isinstance(local_of(contents), StandIn)
         gradient, trainable = parameter.grad, parameter.requires_grad
         parameter.grad = None
-        turn_into(parameter, contents)
+        self._turn_into(contents)
         parameter.__class__ = self.resting_class if hollow else self.users_class  # type: ignore[assignment]
         parameter.requires_grad_(trainable)
         if parameter.is_floating_point() or parameter.is_complex():
             parameter.grad_dtype = None  # under master weights `.grad` is wider than the parameter
             parameter.grad = None if gradient is None or gradient.is_meta else gradient.to(parameter.device)
-        self.memory = None if hollow else parameter.untyped_storage()
+        self.memory = None if hollow else self.local.untyped_storage()
         self.mark_unedited()
         return contents
+
+    def _turn_into(self, contents: Tensor) -> None:
+        turn_into(self.parameter, contents)
+
+    def _is_shown(self, stand_in: Tensor) -> bool:
+        return stand_in is self.shown
 
     def show(self) -> None:
         """A new stand-in each time: one that the user has kept must not come to mean a later gradient."""
@@ -77,7 +99,7 @@ class Binding:
     @property
     def moved(self) -> bool:
         """Whether an ordinary parameter has been given other memory, by `p.data = other`, or lies otherwise in it."""
-        found, member = self.parameter, self.member
+        found, member = self.local, self.member
         if self.memory is None or not member.numel:
             return False
         return found.data_ptr() != self.memory.data_ptr() or found.shape != member.shape or not found.is_contiguous()
@@ -124,6 +146,10 @@ class Binding:
         with plain():
             return fingerprint(self.engine.read(self.member, PARAMETER))
 
+    def digest(self) -> int:
+        """Inside a meeting: a number that is equal on all ranks if their ordinary parameters are."""
+        return int(fingerprint(self.local)) if self.member.numel else 0
+
     def refuse_rounded_updates(self) -> None:
         if self.loses_updates and not self.parameter.requires_grad and self.edits > _MOST_ROUNDED_WRITES:
             raise UnsupportedError(
@@ -133,7 +159,7 @@ class Binding:
             )
 
     def check_outline(self, new_shape: torch.Size | None = None) -> None:
-        found, kind = self.parameter, self.unit.kind
+        found, kind = self.local, self.unit.kind
         shape = found.shape if new_shape is None else new_shape
         if (shape, found.dtype, found.device) != (self.member.shape, kind.compute, self.engine.device.where):
             raise UnsupportedError(
@@ -142,14 +168,17 @@ class Binding:
 
     def exact_copy(self, device: torch.device = HOST) -> Tensor:
         """The whole parameter, at full precision, as a new tensor. Any rank may ask, alone."""
+        return self.exact_local(device)
+
+    def exact_local(self, device: torch.device) -> Tensor:
         unit, ordinary = self.unit, self.unit.residence is Residence.WHOLE
         self.engine.make_readable(self.member, PARAMETER)
         self.refuse_rounded_updates()
         with plain():
             if unit.exact()[0].dtype != unit.kind.compute:
                 exact = self.engine.read(self.member, ("exact",)).to(device, copy=True)
-                return keep_edits(exact, self.parameter.detach()) if ordinary else exact
-            seen = self.parameter.detach() if ordinary else self.engine.read(self.member, PARAMETER)
+                return keep_edits(exact, self.local.detach()) if ordinary else exact
+            seen = self.local.detach() if ordinary else self.engine.read(self.member, PARAMETER)
             return seen.to(device, unit.kind.exact, copy=True, memory_format=torch.contiguous_format)
 
 
@@ -184,8 +213,9 @@ class Bindings:
                 gradient.used -= indices
             for index, value in changed.items():
                 if value is not None:
-                    gradient.assigned[index], gradient.phase = value, Phase.ACCUMULATING
-                    self.of[unit][index].show()
+                    binding, gradient.phase = self.of[unit][index], Phase.ACCUMULATING
+                    gradient.assigned[index] = value if binding.place is None else binding.place.cut(value)
+                    binding.show()
 
     def show(self, unit: Unit) -> None:
         gradient = unit.gradient
@@ -206,16 +236,18 @@ class Bindings:
                         f"{binding.member.name} was given new `.data` while a view of the old is kept, which this "
                         "release of PyTorch cannot part from it. Keep a clone() instead, or upgrade PyTorch."
                     )
-                given = binding.parameter.data
-                binding.parameter.data = binding.member.carved_from(unit.whole).copy_(given)
-                binding.memory = binding.parameter.untyped_storage()
+                given = binding.local.data
+                binding.local.data = binding.member.carved_from(unit.whole).copy_(given)
+                binding.memory = binding.local.untyped_storage()
                 binding.copies.watch(binding.member.name, ASSIGNED, given)
 
     def release(self) -> None:
         for binding in self:
             BINDINGS.pop(id(binding.parameter), None)
             binding.accumulator = binding.shown = binding.memory = None
-            if isinstance(binding.parameter.grad, StandIn):  # a cycle that the garbage collector cannot see
+            if isinstance(
+                binding.parameter.grad, StandIn | SplitStandIn
+            ):  # a cycle that the garbage collector cannot see
                 binding.parameter.grad = None
 
 
@@ -228,7 +260,7 @@ def being(tensors: Mapping[Binding, Tensor]) -> Iterator[None]:
             parameter = binding.parameter
             swapped.append((parameter, tensor, type(parameter)))
             swap_values(parameter, tensor)
-            parameter.__class__ = binding.users_class
+            parameter.__class__ = binding.piece_class or binding.users_class
         yield
     finally:
         for parameter, tensor, cls in swapped:

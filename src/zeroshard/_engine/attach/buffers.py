@@ -2,12 +2,12 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from zeroshard._torch_private import own_buffers
+from zeroshard._torch_private import local_of, own_buffers
 
 _BUCKET_BYTES = 1 << 25
 
@@ -15,9 +15,12 @@ Broadcast = Callable[[Tensor, str], bool]  # gives a buffer rank 0's bytes, and 
 
 
 class Buffers:
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._tables = [(path, own_buffers(module)) for path, module in model.named_modules()]
+    def __init__(self, model: nn.Module, ignored: Collection[nn.Module], device: torch.device) -> None:
+        self._tables = [(path, own_buffers(module)) for path, module in model.named_modules() if module not in ignored]
         self._device = device
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._current().values())
 
     def move_to_device(self) -> None:
         """A buffer on the meta device gets memory but no values: those come from rank 0, or from a file."""
@@ -55,7 +58,7 @@ class Buffers:
             zlib.crc32(f"{path}.{name} {buffer.shape} {buffer.dtype}".encode()): buffer
             for path, table in self._tables
             for name, buffer in table.items()
-            if buffer is not None and buffer.layout == torch.strided
+            if buffer is not None and buffer.layout == torch.strided and local_of(buffer) is buffer
         }
 
     def _broadcast(self, bucket: list[Tensor], broadcast: Broadcast) -> None:

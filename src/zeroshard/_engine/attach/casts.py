@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from zeroshard._plan import Plan
-from zeroshard._torch_private import tree_map_only, version_of
+from zeroshard._torch_private import hook_tables, tree_map_only, uncompiled, version_of
 
 _log = logging.getLogger("zeroshard")
 
@@ -28,7 +28,7 @@ class InputCasts:
 
     def __init__(self, path: str, module: nn.Module, dtype: torch.dtype, uncast: set[str]) -> None:
         self._path, self._dtype, self._uncast = path, dtype, uncast
-        parameters = inspect.signature(module.forward).parameters.values()
+        parameters = inspect.signature(uncompiled(module).forward).parameters.values()
         self._names = [each.name for each in parameters if each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
         self._calls: list[_Call] = []  # that have not returned
         self._first = not type(module).__module__.startswith("torch.nn")
@@ -132,4 +132,15 @@ def add_casts(
             casts = InputCasts(path, module, torch.float32 if kept else dtype, plan.uncast)
             hooks = [module.register_forward_pre_hook(casts.before, with_kwargs=True)]
             hooks.append(module.register_forward_hook(casts.after, always_call=True))
-            yield module, casts, hooks + ([module.register_forward_hook(narrow)] if kept else [])
+            hooks += [module.register_forward_hook(narrow)] if kept else []
+            _number_alike(module, hooks)
+            yield module, casts, hooks
+
+
+def _number_alike(module: nn.Module, hooks: list[RemovableHandle]) -> None:
+    """torch.compile guards on the ids of hooks. With ids of their own, no two blocks could share a graph."""
+    for number, hook in enumerate(hooks, 1):
+        for table in hook_tables(module).values():
+            if hook.id in table:
+                table[-number] = table.pop(hook.id)
+        hook.id = -number

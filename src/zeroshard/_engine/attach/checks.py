@@ -2,28 +2,31 @@
 
 from collections.abc import Sequence
 from itertools import pairwise, zip_longest
+from typing import NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from zeroshard._config import Config
 from zeroshard._engine.attach.registry import BINDINGS, MODELS
 from zeroshard._engine.attach.views import span_of
 from zeroshard._engine.schedule import Session
 from zeroshard._errors import ConfigError, UnsupportedError
-from zeroshard._plan import Plan, Scope, check_scope, find_scope
+from zeroshard._plan import Ignored, Plan, Scope, check_scope, find_scope, place_of
+from zeroshard._plan.packed import is_packed, is_wrapper
 from zeroshard._plan.wrappers import is_optimizer
-from zeroshard._torch_private import steps_in_backward
+from zeroshard._torch_private import local_of, steps_in_backward
 
 # A subclass of `nn.Parameter` may add to it, but one that changes what it does is no plain tensor.
 _HARMLESS = {"__new__", "__init__", "__repr__", "__deepcopy__", "__doc__", "__module__", "__annotations__"}
 
 
-def check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+def check_model(model: nn.Module, ignored: Ignored) -> None:
     for path, module in model.named_modules():
+        if module in ignored.modules:
+            continue
         where = f"The model's {path}" if path else "The model"
         if module in MODELS:
             raise UnsupportedError(f"{where} is already sharded. Call shard() once, with all its optimizers.")
@@ -33,6 +36,8 @@ def check_model(model: nn.Module) -> None:
             raise UnsupportedError(f"{where} is a TorchScript module. Shard the model before it is scripted or traced.")
     spans = []
     for name, parameter in model.named_parameters():
+        if id(parameter) in ignored.parameters:
+            continue
         if id(parameter) in BINDINGS:
             raise UnsupportedError(f"{name} is already sharded, in another model. Shard the two as one module.")
         if isinstance(parameter, nn.UninitializedParameter):
@@ -42,11 +47,9 @@ def check_model(model: nn.Module) -> None:
                 f"{name} has an optimizer that steps inside backward, where its gradient is not yet averaged over the "
                 "ranks. Use an ordinary optimizer, and pass it to shard()."
             )
-        if not _is_plain(type(parameter)) or parameter.is_quantized or parameter.layout != torch.strided:
-            kind = type(parameter).__name__ if type(parameter) is not nn.Parameter else "quantised or sparse tensor"
-            raise UnsupportedError(f"{name} is a {kind}, and only plain dense parameters can be sharded.")
-        if not parameter.is_meta and parameter.numel():
-            spans.append((*span_of(parameter), name))
+        _check_class(name, parameter)
+        if not (parameter.is_meta or is_wrapper(parameter)) and (local := local_of(parameter)).numel():
+            spans.append((*span_of(local), name))
     spans.sort()
     for (_, end, first), (start, _, second) in pairwise(spans):
         if start < end:
@@ -54,6 +57,40 @@ def check_model(model: nn.Module) -> None:
                 f"{first} and {second} are two parameters over the same memory, and sharding would part them. "
                 "To tie them, assign the same Parameter object to both; otherwise give one a clone()."
             )
+
+
+def _check_class(name: str, parameter: Tensor) -> None:
+    kind = type(parameter).__name__
+    if is_packed(parameter):
+        if getattr(parameter, "has_fp16_weights", parameter.requires_grad):
+            raise UnsupportedError(
+                f"{name} is a {kind} that is trained, and only a frozen one can be sharded. Freeze it (for "
+                "bitsandbytes, has_fp16_weights=False), or pass it in ignore=."
+            )
+        return
+    local = local_of(parameter)
+    known = _is_plain(type(parameter)) if local is parameter else type(local) in (Tensor, nn.Parameter)
+    if not known or parameter.is_quantized or parameter.layout != torch.strided:
+        kind = "quantised or sparse tensor" if type(parameter) is nn.Parameter else type(local).__name__
+        raise UnsupportedError(
+            f"{name} is a {kind}. Dense parameters, DTensors and the quantised ones of bitsandbytes and torchao can be "
+            "sharded. Pass it in ignore= to leave it alone."
+        )
+
+
+def check_splits(model: nn.Module, ignored: Ignored, optimizers: Sequence[Optimizer], scopes: list[Scope]) -> None:
+    for optimizer, scope in zip(optimizers, scopes, strict=True):
+        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]} - ignored.parameters.keys()
+        for name, parameter in model.named_parameters() if scope != "element" else ():
+            if id(parameter) in stepped and (place := place_of(name, parameter)) is not None and place.splits:
+                refuse_split(name, optimizer)
+
+
+def refuse_split(name: str, optimizer: Optimizer) -> NoReturn:
+    raise UnsupportedError(
+        f"{name} is a DTensor that is split over its mesh, but {type(optimizer).__name__} must see whole tensors. "
+        "Give it to an optimizer that treats each element on its own, such as AdamW."
+    )
 
 
 def _is_plain(cls: type) -> bool:
@@ -118,9 +155,10 @@ def check_ranks_agree(
         facts.append(f"{state} parameter {name} of shape {list(parameter.shape)} and {parameter.dtype}")
     for optimizer in optimizers:
         for index, group in enumerate(optimizer.param_groups):
-            facts += [f"{names[id(p)]} in group {index} of {type(optimizer).__name__}" for p in group["params"]]
+            ours = (names[id(p)] for p in group["params"] if id(p) in names)
+            facts += [f"{name} in group {index} of {type(optimizer).__name__}" for name in ours]
     for layout in plan.layouts:
-        facts.append(f"unit {layout.name} of {layout.size} elements in {layout.kind}")
+        facts.append(f"unit {layout.name} of {len(layout.entries)} parameters in {layout.kind}")
         facts += [f"ties {entry.names}" for entry in layout.entries if len(entry.names) > 1]
     everyone = session.meet("shard()", facts, timeout=config.overlap.sync_timeout_secs)
     for rank, theirs in enumerate(everyone):

@@ -9,6 +9,7 @@ from zeroshard._engine.attach import backward
 from zeroshard._engine.attach.registry import BINDINGS, Sharded, sharded_in
 from zeroshard._engine.device import fingerprint, plain
 from zeroshard._engine.state import Residence, Unit
+from zeroshard._plan.packed import with_parts
 
 
 @contextmanager
@@ -18,7 +19,8 @@ def gathered(module: nn.Module) -> Iterator[None]:
     Edits are kept. If the ranks' differ, all get rank 0's, so it is enough to edit on that one.
     """
     models = sharded_in(module)
-    units = {BINDINGS[id(p)].unit for p in module.parameters() if id(p) in BINDINGS}
+    tensors = (tensor for parameter in module.parameters() for tensor in with_parts(parameter))
+    units = {BINDINGS[id(tensor)].unit for tensor in tensors if id(tensor) in BINDINGS}
     with ExitStack() as stack:
         for sharded in models:
             if own := [unit for unit in sharded.engine.units if unit in units]:
@@ -49,7 +51,7 @@ def _whole(sharded: Sharded, units: list[Unit]) -> Iterator[None]:
         with engine.meeting(f"the exit from {call}"):
             for unit in units:
                 sharded.bindings.reattach(unit)
-                engine.broadcast(unit.whole, unit.description)
+                engine.broadcast(unit.whole, unit.description, unit)
                 for binding in sharded.bindings.of[unit]:
                     binding.mark_unedited()
                     sharded.doubts.pop(binding.member.name, None)

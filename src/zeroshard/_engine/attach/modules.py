@@ -15,8 +15,10 @@ from zeroshard._engine.attach.copies import IN_STATE_DICT
 from zeroshard._engine.attach.registry import Sharded
 from zeroshard._engine.proxy import StandIn, as_parameter
 from zeroshard._engine.state import Residence
+from zeroshard._engine.state.optimizer import map_tensors
 from zeroshard._errors import UnsupportedError
-from zeroshard._torch_private import hook_tables, own_buffers, own_parameters
+from zeroshard._plan.packed import is_packed, with_parts
+from zeroshard._torch_private import hook_tables, local_of, own_buffers, own_parameters
 
 _MISSING: Any = object()
 # Each parameter's latest copy, so that tied ones stay tied in a `state_dict()` or pickle.
@@ -56,9 +58,14 @@ class Patch:
         return {name: b for name, b in self._bindings().items() if b.unit.kind.exact != b.unit.kind.compute}
 
     def _save_whole(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        earlier = len(destination)
         self._save(destination, prefix, keep_vars)
         if keep_vars:
             return
+        if any(map(is_packed, filter(torch.is_tensor, own_parameters(self._module).values()))):
+            ours = {prefix + name for name in self._bindings()}
+            for key in (key for key in list(destination)[earlier:] if key not in ours):  # with the scales
+                destination[key] = map_tensors(lambda part: part.detach().to("cpu", copy=True), destination[key])
         for name, binding in self._bindings().items():
             if prefix + name in destination:
                 destination[prefix + name] = _for_state_dict(binding, destination)
@@ -71,15 +78,20 @@ class Patch:
         if metadata.get("assign_to_params_buffers"):
             for name, binding in self._bindings().items():
                 self._check_assignment(binding, state.get(prefix + name))
+        for name, binding in self._bindings().items():
+            values = state.get(prefix + name)
+            if binding.place is not None and isinstance(values, Tensor) and values.shape == binding.shape:
+                local = binding.place.cut(values.detach()).to(binding.engine.device.where).contiguous()
+                state[prefix + name] = binding.place.around(local)
         self._load(state, prefix, {**metadata, "assign_to_params_buffers": False}, *rest)
         for name, binding in self._bindings().items():
             unit, member, values = binding.unit, binding.member, state.get(prefix + name)
-            if isinstance(values, Tensor) and values.shape == member.shape:
+            if isinstance(values, Tensor) and values.shape == binding.shape:
                 binding.copies.forget(member.name, IN_STATE_DICT)
                 if binding.loses_updates:
                     binding.mark_unedited()
                 if unit.residence is Residence.WHOLE and unit.exact()[0].dtype != unit.kind.compute:
-                    part = member.part_of(values.detach()).clone()
+                    part = member.part_of(local_of(values).detach()).clone()
                     with binding.engine.meeting(f"load_state_dict(), at {member.name}"), unit.editing() as exact:
                         member.in_shard(exact).copy_(part)
 
@@ -103,19 +115,26 @@ class Patch:
         """`to()` and its kin may only ask for what the parameters already are."""
         tried = set()
         for parameter in self._module.parameters(recurse):
-            if id(parameter) in BINDINGS and parameter.dtype not in tried:
+            if (binding := _binding_in(parameter)) is not None and parameter.dtype not in tried:
                 tried.add(parameter.dtype)
                 probe = convert(torch.empty(0, dtype=parameter.dtype, device=parameter.device))
                 if (probe.dtype, probe.device) != (parameter.dtype, parameter.device):
                     raise UnsupportedError(
-                        f"{BINDINGS[id(parameter)].member.name} is sharded, so its dtype and device cannot change. "
+                        f"{binding.member.name} is sharded, so its dtype and device cannot change. "
                         "Convert the model before shard(), pass precision= or device=, or convert a copy.deepcopy()."
                     )
 
         def spare_ours(tensor: Tensor) -> Tensor:
             return tensor if isinstance(tensor, StandIn) or id(tensor) in BINDINGS else convert(tensor)
 
-        return self._convert(spare_ours, recurse)  # type: ignore[no-untyped-call, no-any-return]
+        # PyTorch would swap a DTensor or another wrapper for a new one, even where nothing changes.
+        table = own_parameters(self._module)
+        wrappers = {name: p for name, p in table.items() if hasattr(p, "__tensor_flatten__") and _binding_in(p)}
+        table.update(dict.fromkeys(wrappers))
+        try:
+            return self._convert(spare_ours, recurse)  # type: ignore[no-untyped-call, no-any-return]
+        finally:
+            table.update(wrappers)
 
     def _deepcopy(self, memo: dict[int, Any]) -> nn.Module:
         for binding in self._rounded_bindings().values():
@@ -150,9 +169,14 @@ def patch_of(module: nn.Module) -> Patch:
     return patch
 
 
+def _binding_in(parameter: Tensor) -> Binding | None:
+    return next((BINDINGS[id(each)] for each in with_parts(parameter) if id(each) in BINDINGS), None)
+
+
 def _for_state_dict(binding: Binding, destination: dict[str, Any]) -> Tensor:
     unit = binding.unit
-    if unit.residence is Residence.WHOLE and unit.whole.is_cpu and unit.kind.exact == unit.kind.compute:
+    ordinary = unit.residence is Residence.WHOLE and binding.place is None
+    if ordinary and unit.whole.is_cpu and unit.kind.exact == unit.kind.compute:
         return binding.parameter.detach()
     made = _COPIES.get(binding)
     if made is None or len(binding.member.entry.names) == 1 or not any(v is made for v in destination.values()):
@@ -170,7 +194,10 @@ def _for_pickle(binding: Binding) -> Tensor:
 
 
 def _exact_parameter(binding: Binding) -> nn.Parameter:
-    return as_parameter(binding.exact_copy(binding.engine.device.where), binding.parameter)
+    values, place = binding.exact_local(binding.engine.device.where), binding.place
+    if place is not None:
+        return nn.Parameter(place.around(values), binding.parameter.requires_grad)
+    return as_parameter(values, binding.parameter)
 
 
 class RefuseDdp:

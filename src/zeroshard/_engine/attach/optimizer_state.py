@@ -13,9 +13,9 @@ from zeroshard._engine.device import HOST, plain
 from zeroshard._engine.proxy import StandIn
 from zeroshard._engine.runtime import Engine
 from zeroshard._engine.state import Elsewhere, Member, OptimizerShards, State, Unit
-from zeroshard._engine.state.optimizer import map_tensors
+from zeroshard._engine.state.optimizer import is_array, map_tensors
 from zeroshard._errors import UnsupportedError
-from zeroshard._torch_private import tree_map_only
+from zeroshard._torch_private import local_of, tree_map_only
 
 Groups = dict[Binding, dict[str, Any]]  # an optimizer's parameters, each with its group
 
@@ -27,7 +27,7 @@ class StateView(MutableMapping[Any, Any]):
     """
 
     def __init__(self, engine: Engine, bindings: Bindings, groups: Callable[[], Groups]) -> None:
-        self.shards = OptimizerShards(len(engine.optimizers), engine.tiers.optimizer, pack=engine.policy.defragment)
+        self.shards = OptimizerShards(len(engine.optimizers), engine.units, pack=engine.policy.defragment)
         engine.optimizers.append(self.shards)
         self.extras: dict[Any, Any] = {}  # under keys that are no parameters
         self.hidden = False  # whether its optimizers hold an ordinary dict in its place just now
@@ -105,7 +105,7 @@ class StateView(MutableMapping[Any, Any]):
         for binding, state in self._opened.items():
             stored = states.get(binding, {})
             states[binding] = {k: stored[k] if isinstance(v, StandIn) else _on_host(v) for k, v in state.items()}
-        listed = {b.parameter: states[b] for b in groups if states[b] or b in self._listed}
+        listed = {b.parameter: _whole(b, states[b]) for b in groups if states[b] or b in self._listed}
         return defaultdict(dict, listed | self.extras)
 
     def uncommitted(self) -> list[State]:
@@ -182,7 +182,8 @@ class StateView(MutableMapping[Any, Any]):
             widened = tensor.dtype == binding.unit.kind.compute and getattr(old, "dtype", exact) == exact
             return piece.to(exact if widened else tensor.dtype, copy=True)
 
-        return _placed(key, tree_map_only(Tensor, cut, value), group, self.shards.tier.device)
+        value, tiers = tree_map_only(Tensor, cut, value), binding.unit.tiers
+        return _placed(key, value, group, tiers.optimizer.device if is_array(value) else tiers.stepping)
 
 
 class _Entry(MutableMapping[Any, Any]):
@@ -192,11 +193,12 @@ class _Entry(MutableMapping[Any, Any]):
         self._view, self._binding = view, binding
 
     def __getitem__(self, key: Any) -> Any:
-        return self._view.of(self._binding)[key]
+        value, place = self._view.of(self._binding)[key], self._binding.place
+        return place.around(value) if place is not None and _is_local(self._binding, value) else value
 
     def __setitem__(self, key: Any, value: Any) -> None:
         state = self._view.of(self._binding)
-        if isinstance(old := state.get(key), StandIn) and not old.is_same(value):
+        if isinstance(old := state.get(key), StandIn) and not old.is_same(local_of(value)):
             value = _kept(self._binding, self._view.shards, key, value)
             old.part_from_aliases()
         state[key], self._view.assigned = _kept(self._binding, self._view.shards, key, value), True
@@ -222,11 +224,24 @@ class _Entry(MutableMapping[Any, Any]):
 
 
 def _kept(binding: Binding, shards: OptimizerShards, key: Any, value: Any) -> Any:
-    """The only stand-in that a state may hold under a key is that key's own."""
+    """The only stand-in that a state may hold under a key is that key's own. Of a DTensor it holds the box."""
+    if binding.place is not None:
+        value = tree_map_only(Tensor, binding.place.cut, value)
     source = value._zeroshard_source if isinstance(value, StandIn) else None
     if source and source.member is binding.member and source.field[1:3] == (shards.index, key) and not source.views:
         return value
     return tree_map_only(StandIn, lambda stand_in: stand_in.detach().clone(), value)
+
+
+def _is_local(binding: Binding, value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0 and value.shape == binding.member.shape
+
+
+def _whole(binding: Binding, state: State) -> State:
+    if (place := binding.place) is None:
+        return state
+    what = f"the optimizer's state for {binding.member.name}"
+    return {key: place.whole(value, what) if _is_local(binding, value) else value for key, value in state.items()}
 
 
 def _placed(key: Any, value: Any, group: dict[str, Any], device: torch.device) -> Any:

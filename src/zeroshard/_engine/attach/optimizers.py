@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroshard._engine.attach import rounded
+from zeroshard._engine.attach import checks, rounded
 from zeroshard._engine.attach.bindings import BINDINGS, Binding, being
 from zeroshard._engine.attach.optimizer_state import Groups, StateView
 from zeroshard._engine.attach.registry import Sharded
@@ -27,7 +27,7 @@ from zeroshard._errors import ConfigError, UnsupportedError
 from zeroshard._plan import Scope, is_stock
 from zeroshard._plan.scopes import suffices
 from zeroshard._plan.wrappers import with_wrapped
-from zeroshard._torch_private import class_step, has_own_step, step_hooks_muted, with_step_hooks
+from zeroshard._torch_private import class_step, has_own_step, step_hooks_muted, with_step_hooks, without_step_hooks
 
 Method = Callable[..., Any]
 
@@ -63,7 +63,8 @@ class Adopted:
                 Adopted(sharded, inner, scope, self)
 
     def groups(self) -> Groups:
-        return {self._check(p): group for group in self.optimizer.param_groups for p in group["params"]}
+        alone = self.sharded.alone or ()
+        return {self._check(p): g for g in self.optimizer.param_groups for p in g["params"] if id(p) not in alone}
 
     def handlers(self) -> dict[str, Method]:
         """What takes each of the optimizer's methods besides `step`, as `handler(name, method, *args)`."""
@@ -98,6 +99,8 @@ class Adopted:
             members = {binding.member: groups[binding] for binding in step.graded}
             job = stock_job(self.optimizer, members, shards, engine.device.where, kwargs)
             engine.stepper.in_batches(shards, _units(step.graded), job)
+        if self.sharded.alone:
+            self._step_ignored(kwargs)
         return loss
 
     @contextmanager
@@ -114,9 +117,7 @@ class Adopted:
         """Inside a meeting: a context for the optimizer's `load_state_dict`, which casts state like the parameters."""
         views, self._mode = self._views(), None
         where = HOST if views else self.sharded.engine.device.where
-        blanks = {
-            b: torch.empty((), dtype=b.unit.kind.exact, device=where).expand(b.member.shape) for b in self.groups()
-        }
+        blanks = {b: torch.empty((), dtype=b.unit.kind.exact, device=where).expand(b.shape) for b in self.groups()}
         with being(blanks), ours(), ExitStack() as stack:
             empties = [defaultdict[Any, Any](dict) for _ in views]
             holders = [stack.enter_context(self._state_is(*pair)) for pair in zip(views, empties, strict=True)]
@@ -138,6 +139,14 @@ class Adopted:
                 with being(tensors), self.as_pieces(), step_hooks_muted(self.optimizer), torch.enable_grad():
                     yield
                 step.keep_gradients(pieces, whole=not states)
+
+    def _step_ignored(self, kwargs: dict[str, Any]) -> None:
+        """With this rank's own gradients. Their state is among the view's extras."""
+        alone, copy = self.sharded.alone, object.__new__(type(self.optimizer))
+        groups = [{**g, "params": [p for p in g["params"] if id(p) in alone]} for g in self.optimizer.param_groups]
+        vars(copy).update(without_step_hooks(self.optimizer), param_groups=[g for g in groups if g["params"]])
+        with ours():
+            class_step(self.optimizer)(copy, **kwargs)
 
     def _refuse_rounding_wrappers(self) -> None:
         """A wrapper that was not adopted with it is a part of the loop, and sees the 16-bit weights."""
@@ -196,7 +205,7 @@ class Adopted:
     def _load(self, name: str, method: Method, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Takes what an unsharded optimizer's `state_dict()` gives. A meeting."""
         if self._stock and self.scope == "element":
-            _require_shapes(state_dict, self.groups())
+            _require_shapes(state_dict, self.optimizer)
         with self.sharded.engine.meeting("optimizer.load_state_dict()", transfers=False), self.loading():
             return method(state_dict, *args, **kwargs)
 
@@ -302,6 +311,8 @@ class Adopted:
                 f"The optimizer holds {what}, which was not in the model that it was sharded with. "
                 "Make it a parameter of that model before shard()."
             )
+        if self.scope != "element" and binding.place is not None and binding.place.splits:
+            checks.refuse_split(binding.member.name, self.optimizer)
         if self.scope == "tensor" and binding.unit.kind.scope != "tensor":
             raise UnsupportedError(
                 f"{binding.member.name} may be cut across ranks, but {type(self.optimizer).__name__} needs whole "
@@ -333,14 +344,15 @@ def _units(bindings: Iterable[Binding]) -> list[Unit]:
 
 def _idle(binding: Binding) -> Tensor:
     """What an optimizer sees of a parameter that it has nothing to do for on this rank."""
-    empty = torch.empty(0, dtype=binding.unit.kind.exact, device=binding.unit.tiers.optimizer.device)
+    empty = torch.empty(0, dtype=binding.unit.kind.exact, device=binding.unit.tiers.stepping)
     return empty.requires_grad_(binding.parameter.requires_grad)
 
 
-def _require_shapes(state_dict: dict[str, Any], bindings: Iterable[Binding]) -> None:
+def _require_shapes(state_dict: dict[str, Any], optimizer: Optimizer) -> None:
     """State of another shape would not be cut, and would fail only in the next step."""
     keys = [key for group in state_dict.get("param_groups", ()) for key in group["params"]]
+    bindings = (BINDINGS.get(id(p)) for group in optimizer.param_groups for p in group["params"])
     for key, binding in zip(keys, bindings, strict=False):
         for name, value in state_dict["state"].get(key, {}).items():
-            if isinstance(value, Tensor) and value.shape not in ((), shape := binding.member.shape):
+            if binding and isinstance(value, Tensor) and value.shape not in ((), shape := binding.shape):
                 raise ConfigError(f"The {name} of {binding.member.name} is of {value.shape}, not {shape}.")

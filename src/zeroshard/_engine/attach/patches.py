@@ -34,7 +34,7 @@ def watch_parameters() -> None:
                 values.refuse("become the `.data` of a parameter that is not", "Assign a clone(), or use copy_()")
             values = values.detach().clone()
         stock.__set__(parameter, values)
-        if binding is not None and binding.memory is not None:
+        if binding is not None and binding.memory is not None and (binding.moved or not binding.packed):
             binding.assigned(values)
 
     @never_compiled

@@ -2,17 +2,20 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from zeroshard._config import Config
 from zeroshard._engine.attach.bindings import BINDINGS, Binding, Bindings
 from zeroshard._engine.attach.buffers import Buffers
 from zeroshard._engine.attach.copies import Copies
+from zeroshard._engine.attach.manager import Manager
 from zeroshard._engine.attach.optimizer_state import Groups, StateView
 from zeroshard._engine.runtime import Engine
 from zeroshard._errors import ConfigError, UnsupportedError
@@ -43,12 +46,18 @@ class Sharded:
     bindings: Bindings
     buffers: Buffers
     declared_scope: Scope | None  # for optimizers that come later
+    manager: Manager
+    alone: weakref.WeakValueDictionary[int, Tensor]  # by id: what is ignored, and wrappers whose parts are sharded
+    mesh: DeviceMesh | None
+    partners: list[dist.ProcessGroup]  # its DTensors' dimensions outside the data-parallel ranks
     waited_before: float = 0.0  # the session's waits until `shard` returned
     copies: Copies = field(default_factory=Copies)
     optimizers: weakref.WeakSet[Adoption] = field(default_factory=weakref.WeakSet)
     optimizer_numbers: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     dropped_states: list[int] = field(default_factory=list)  # of `engine.optimizers`; each goes once all ranks agree
     unused: tuple[str, ...] = ()  # the trainable parameters that no rank used for the last step
+    pipeline: dist.ProcessGroup | None = None  # the ranks of the `PipelineStage` that runs it, or a part of it
+    require_values: Callable[[], None] | None = None  # until it is known to be initialised: raises if it is not
     torn: bool = False  # whether the last step ended in an exception, with some weights updated
     doubts: dict[str, int] = field(default_factory=dict)  # fingerprints of edits that the ranks have yet to compare
 
@@ -60,6 +69,8 @@ class Sharded:
         for module in modules:  # several times quicker than `parameters()`, which makes every name
             for parameter in own_parameters(module).values():
                 if parameter is not None and id(parameter) not in BINDINGS and parameter.requires_grad:
+                    if id(parameter) in self.alone:
+                        continue
                     name = next(name for name, other in model.named_parameters() if other is parameter)
                     raise UnsupportedError(
                         f"{name} was added to the model after shard(), so its gradient is not averaged over the ranks. "

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from zeroshard._engine.device import plain
@@ -16,11 +17,15 @@ from zeroshard._engine.proxy import StandIn
 from zeroshard._engine.runtime import Engine
 from zeroshard._engine.state import Member, Unit
 from zeroshard._errors import UnsupportedError
+from zeroshard._plan.packed import is_wrapper
 from zeroshard._torch_private import (
     DispatchMode,
+    dtensor_around,
+    local_of,
     never_compiled,
     saved_tensor_hooks,
     saved_tensor_hooks_allowed,
+    spec_of,
     storage_number,
     version_of,
 )
@@ -59,6 +64,15 @@ class _Weight:
         weight = self.base.of.values()
         with plain():
             return torch.ops.aten._to_copy.default(weight, **self.base.options).as_strided(*self.outline)  # type: ignore[no-any-return]
+
+
+@dataclass(slots=True)
+class _SplitWeight:
+    local: _Weight
+    spec: Any
+
+    def values(self) -> Tensor:
+        return dtensor_around(DTensor, self.local.values(), self.spec)
 
 
 _BASES: dict[int | None, _Gathered | _Cast] = {}  # by the number of a storage, while that lives
@@ -110,13 +124,15 @@ class _Hooks:
     def pack(self, tensor: Tensor) -> Any:
         if (weight := _weight(tensor)) is not None:
             return weight
-        if self.outer is None or isinstance(tensor, StandIn):
+        if type(tensor) is DTensor and (weight := _weight(local_of(tensor))) is not None:
+            return _SplitWeight(weight, spec_of(tensor))
+        if self.outer is None or isinstance(tensor, StandIn) or is_wrapper(tensor):
             return tensor.detach(), version_of(tensor)
         return self.outer[0](tensor), None
 
     @never_compiled
     def unpack(self, saved: Any) -> Any:
-        if isinstance(saved, _Weight):
+        if isinstance(saved, _Weight | _SplitWeight):
             return saved.values()
         tensor, version = saved
         if version is None and self.outer is not None:
@@ -160,12 +176,15 @@ def _takes_weight(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     given = (
         each for value in (*args, *kwargs.values()) for each in (value if type(value) in (list, tuple) else [value])
     )
-    return getattr(func, "__name__", "") != "__get__" and any(isinstance(_base(each), _Gathered) for each in given)
+    return getattr(func, "__name__", "") != "__get__" and any(
+        isinstance(_base(local_of(each)), _Gathered) for each in given
+    )
 
 
 class _NoteCasts(DispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if op is torch.ops.aten._to_copy.default and type(result) is Tensor and (weight := _weight(args[0])):
-            _note(result, _Cast(weight, {**kwargs, "dtype": result.dtype}, version_of(result)))
+        cast = local_of(result)
+        if op is torch.ops.aten._to_copy.default and type(cast) is Tensor and (weight := _weight(local_of(args[0]))):
+            _note(cast, _Cast(weight, {**kwargs, "dtype": cast.dtype}, version_of(cast)))
         return result

@@ -15,7 +15,15 @@ from zeroshard._engine.proxy import as_parameter, class_beside
 from zeroshard._engine.state import Residence, Unit
 from zeroshard._errors import UnsupportedError
 from zeroshard._plan import Slot
-from zeroshard._torch_private import no_torch_function, own_parameters, run_when_ready, swap_values, version_of
+from zeroshard._torch_private import (
+    local_of,
+    no_torch_function,
+    own_parameters,
+    run_when_ready,
+    set_local,
+    swap_values,
+    version_of,
+)
 
 _WRITE_IN_FORWARD = (
     "was written to inside forward(), where stage 3 has only a passing copy of it. "
@@ -91,19 +99,25 @@ class Unsharding:
         self._slots = [(own_parameters(slot.module), slot.attribute, BINDINGS[id(slot.parameter)]) for slot in slots]
         # In `x + p` the parameter's gradient is the tensor that `x` gets too, and that its hooks may then write to.
         # So it must not wait for its unit's other gradients. PyTorch's layers make no such sums.
-        self._apart = {BINDINGS[id(slot.parameter)] for slot in slots if not _is_stock_layer(slot.module)}
-        self._engine = self._slots[0][2].engine
-        self._engine.unsharder.used_together({binding.unit for _, _, binding in self._slots})
+        for slot, (_, _, binding) in zip(slots, self._slots, strict=True):
+            binding.apart |= not _is_stock_layer(slot.module)
+        self._first = self._slots[0][2]
+        self._first.engine.unsharder.used_together({binding.unit for _, _, binding in self._slots})
+        # A quantised parameter stays a stand-in, and a DTensor only gets another local tensor.
+        self._packed = list(dict.fromkeys(binding.unit for _, _, binding in self._slots if binding.packed))
+        self._split = list(dict.fromkeys(binding for _, _, binding in self._slots if binding.place is not None))
+        self._slots = [slot for slot in self._slots if not slot[2].packed and slot[2].place is None]
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        units: dict[Unit, dict[Binding, None]] = {}
+        split = [b for b in self._split if b.memory is None and local_of(b.parameter) is b.local]
+        units: dict[Unit, dict[Binding, None]] = {unit: {} for unit in (*self._packed, *(b.unit for b in split))}
         for table, name, binding in self._slots:
             # A slot may hold `functional_call`'s tensor, and a site further out may have seen to the parameter.
             if table.get(name) is binding.parameter is binding.leaf and binding.unit.residence is not Residence.WHOLE:
                 units.setdefault(binding.unit, {})[binding] = None
-        engine, entered, passing = self._engine, list[Binding](), False
-        engine.check_alive(self._slots[0][2].member)
+        engine, entered, passing = self._first.engine, list[Binding](), False
+        engine.check_alive(self._first.member)
         try:
             for unit, bindings in units.items():
                 flat = engine.unsharder.parameters(unit)
@@ -115,19 +129,24 @@ class Unsharding:
                 with plain(), unit.gradient.lock:
                     entered += bindings
                     values = {binding: binding.member.counted(binding.member.in_whole(flat)) for binding in bindings}
-                    for binding in filter(self._apart.__contains__, bindings):
+                    for binding in (binding for binding in bindings if binding.apart):
                         _unshard({binding: values.pop(binding)}, linked=linked)
                     _unshard(values, linked=linked)
-            versions = [version_of(binding.member.counter) for binding in entered]
+                    for binding in (binding for binding in split if binding.unit is unit):
+                        set_local(binding.parameter, binding.member.counted(binding.member.in_whole(flat)))
+            counters = [binding.member.counter for binding in entered] + [binding.parameter for binding in split]
+            versions = list(map(version_of, counters))
             with saved.without_weights(next(iter(units)) if passing else None, engine.device.where):
                 yield
         finally:
             for unit, bindings in units.items():
                 with unit.gradient.lock:
                     _reshard([binding for binding in bindings if binding.leaf is not binding.parameter])
-        for binding, version in zip(entered, versions, strict=True):
-            if version_of(binding.member.counter) != version:
-                engine.unsharder.rest()
+            for binding in split:
+                set_local(binding.parameter, binding.local)
+        for binding, counter, version in zip(entered + split, counters, versions, strict=True):
+            if version_of(counter) != version:
+                engine.unsharder.empty()
                 raise UnsupportedError(f"{binding.member.name} {_WRITE_IN_FORWARD}")
 
 

@@ -14,7 +14,9 @@ from zeroshard._engine.attach.copies import ASSIGNED
 from zeroshard._engine.device import plain
 from zeroshard._engine.proxy import turn_into
 from zeroshard._errors import UnsupportedError
-from zeroshard._torch_private import is_aliased
+from zeroshard._plan import Ignored
+from zeroshard._plan.packed import is_packed
+from zeroshard._torch_private import is_aliased, local_of
 
 
 @dataclass
@@ -36,11 +38,12 @@ class EarlyView:
         turn_into(tensor, view)
 
 
-def early_views(model: nn.Module, device: torch.device) -> list[EarlyView]:
+def early_views(model: nn.Module, ignored: Ignored, device: torch.device) -> list[EarlyView]:
     """A parameter that moves to another device parts from its views, as in `to()`."""
     shared = defaultdict(list)
     for name, parameter in model.named_parameters():
-        if parameter.device == device and parameter.numel() and is_aliased(parameter):
+        ours = local_of(parameter) is parameter and not is_packed(parameter) and id(parameter) not in ignored.parameters
+        if ours and parameter.device == device and parameter.numel() and is_aliased(parameter):
             shared[parameter.untyped_storage()].append((name, parameter))
     views, own, buffers = [], set(map(id, model.parameters())), set(map(id, model.buffers()))
     for tensor in _all_tensors() if shared else ():

@@ -4,9 +4,10 @@ A view of it is another stand-in. A read gathers, and runs on ordinary tensors. 
 every training step may take, have a shortcut that moves one number per tensor.
 """
 
+import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NoReturn
@@ -14,11 +15,13 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from zeroshard._engine.proxy import writes
 from zeroshard._engine.proxy.source import Hollow, Source, current, read
 from zeroshard._engine.state import PARAMETER
 from zeroshard._errors import UnsupportedError
+from zeroshard._plan.packed import is_packed
 from zeroshard._torch_private import (
     allow_foreach,
     count_as_parameter,
@@ -32,9 +35,9 @@ from zeroshard._torch_private import (
 aten = torch.ops.aten
 
 _SOURCE = "_zeroshard_source"
-_ALIASES = {aten.detach.default, aten.alias.default}
+ALIASES = {aten.detach.default, aten.alias.default}
 _UNDECLARED_VIEWS = {aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
-_NORMS = {aten._foreach_norm.Scalar, aten.linalg_vector_norm.default}
+NORMS = {aten._foreach_norm.Scalar, aten.linalg_vector_norm.default}
 _SHAPE_ONLY = {
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like),
     *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full, aten.is_pinned),
@@ -53,6 +56,8 @@ class StandIn(Hollow):
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1 and any(issubclass(each, DTensor) for each in types):
+            return NotImplemented  # it comes back with the local tensors
         return _dispatch(op, args, kwargs or {})
 
     @staticmethod
@@ -99,7 +104,7 @@ class StandIn(Hollow):
             return
         if source.origin is not None:
             self.refuse("have a view of it pointed at other values", "Use copy_() on the view")
-        dtypes = (self.dtype, source.store.units[source.member.unit].kind.exact)
+        dtypes = (self.dtype, source.unit.kind.exact)
         if (values.shape, values.device) != (self.shape, self.device) or values.dtype not in dtypes:
             self.refuse("be given another shape, dtype or device", "Change it before shard()")
         self.part_from_aliases()
@@ -123,11 +128,12 @@ class StandIn(Hollow):
     data_ptr = share_memory_ = __dlpack__ = apply_ = map_ = map2_ = _refuse_memory
 
     def _copy(self) -> Tensor:
-        copy: Tensor = self.whole().clone()
-        return as_parameter(copy, self) if isinstance(self, nn.Parameter) else copy.requires_grad_(self.requires_grad)
+        made: Tensor = self.whole().clone()
+        return as_parameter(made, self) if isinstance(self, nn.Parameter) else made.requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._copy()
+        made = self._copy()
+        return copy.deepcopy(made, memo) if is_packed(made) else made  # with its scales
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._copy().__reduce_ex__(protocol)
@@ -162,11 +168,11 @@ def class_beside(ours: type[Tensor], users: type[Tensor]) -> type[Tensor]:
 
 def as_parameter(values: Tensor, parameter: Tensor) -> nn.Parameter:
     """An ordinary parameter with the class and the attributes of a sharded one."""
-    copy = nn.Parameter(values, parameter.requires_grad)
+    made = nn.Parameter(values, parameter.requires_grad)
     own: Any = type(parameter) if issubclass(type(parameter), nn.Parameter) else nn.Parameter
-    copy.__class__ = getattr(own, "_users_class", own)
-    vars(copy).update({key: value for key, value in vars(parameter).items() if key not in (_SOURCE, "_is_param")})
-    return copy
+    made.__class__ = getattr(own, "_users_class", own)
+    vars(made).update({key: value for key, value in vars(parameter).items() if key not in (_SOURCE, "_is_param")})
+    return made
 
 
 def turn_into(tensor: Tensor, other: Tensor) -> None:
@@ -185,7 +191,7 @@ def turn_into(tensor: Tensor, other: Tensor) -> None:
 
 def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
-    if op in _ALIASES:
+    if op in ALIASES:
         return args[0].derive(first, None)
     if op is aten.detach_.default or (op is aten.resize_.default and list(args[0].shape) == args[1]):
         return first  # `out=` resizes even to the same shape
@@ -206,8 +212,8 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _view(op, first, args[1:], kwargs)
     if isinstance(first, StandIn) and op.overloadpacket in _SHAPE_ONLY and first.is_contiguous():
         args = (torch.empty((), dtype=first.dtype, device=first.device).expand(first.shape), *args[1:])
-    if (norms := _norms(*args, **kwargs) if op in _NORMS else None) is not None:
-        return norms
+    if op in NORMS and (norms := norms_of(args[0] if isinstance(first, list) else args[:1], *args[1:], **kwargs)):
+        return norms if isinstance(first, list) else norms[0]
     args, kwargs = tree_map_only(StandIn, read, (args, kwargs))
     return op(*args, **kwargs)
 
@@ -223,16 +229,25 @@ def _view(op: Any, base: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any])
     ]
 
 
-def _norms(tensors: Any, order: float = 2, *rest: Any, dtype: torch.dtype | None = None) -> Any:
-    """Norms of whole stand-ins from the norms of their parts, or None where that does not apply."""
-    single = isinstance(tensors, Tensor)
-    tensors = [tensors] if single else tensors
-    whole = all(isinstance(t, StandIn) and not t._zeroshard_source.views and t.numel() for t in tensors)
-    if not whole or any(rest) or rest[:1] == ([],) or dtype is not None or not 0 < order <= math.inf:
+def norms_of(
+    tensors: Sequence[Any], order: float = 2, *rest: Any, dtype: torch.dtype | None = None, of_experts: bool = False
+) -> list[Tensor] | None:
+    """Norms of whole stand-ins from the norms of their parts, or None where that does not apply.
+
+    The parts come from the whole shard group. So for experts the result is that of them all, if that is wanted.
+    """
+    ours = [tensor for tensor in tensors if isinstance(tensor, StandIn)]
+    if any(rest) or rest[:1] == ([],) or dtype is not None or not 0 < order <= math.inf or not ours:
         return None
+    for tensor in ours:
+        source = tensor._zeroshard_source
+        if source.views or not (of_experts or (tensor.numel() and not source.unit.kind.route)):
+            return None
     norms: list[Tensor] = []
-    for (store, field, kind), run in groupby(map(current, tensors), lambda s: (s.store, s.field, s.dtype)):
+    for (store, field, kind), run in groupby(map(current, ours), lambda s: (s.store, s.field, s.dtype)):
         if (found := store.norms([source.member for source in run], field, float(order))) is None:
             return None
         norms += found.to(kind.to_real()).unbind()
-    return norms[0] if single else norms
+    if len(ours) == len(tensors):
+        return norms
+    return [norms.pop(0) if isinstance(each, StandIn) else torch.linalg.vector_norm(each, order) for each in tensors]

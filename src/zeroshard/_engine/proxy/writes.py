@@ -22,9 +22,9 @@ from zeroshard._torch_private import group_in, tree_map_only
 aten = torch.ops.aten
 
 _ZEROING = {aten.zero_.default, aten._foreach_zero_.default}
-_UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
+UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 _OVERWRITING = {aten.copy_, aten.fill_, aten.zero_, aten._foreach_copy_, aten._foreach_zero_}
-_ALSO_ELEMENTWISE = {*_OVERWRITING, aten.lerp_, aten.masked_fill_, _UNSCALE.overloadpacket}
+_ALSO_ELEMENTWISE = {*_OVERWRITING, aten.lerp_, aten.masked_fill_, UNSCALE.overloadpacket}
 
 
 def write(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets: Sequence[Hollow]) -> Any:
@@ -37,10 +37,13 @@ def write(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets: Seque
     if whole and op in _ZEROING and all(source.field == GRADIENT for source in sources):
         for source in (current(target, finalize=False) for target in targets):
             # Like `p.grad = None` this only leaves a mark, and needs no meeting.
-            source.store.units[source.member.unit].gradient.clear({source.member.index})
+            source.unit.gradient.clear({source.member.index})
     elif whole and _is_elementwise(op) and _operands_fit(args[1:], sources):
         _write_parts(op, args, kwargs, targets)
-    elif op is _UNSCALE:  # some gradients are not sharded, or are the user's own tensors
+    elif listed and len(targets) < len(firsts) and is_uniform(op, args, kwargs):  # some tensors are not sharded
+        op(list(targets), *args[1:], **kwargs)
+        op([tensor for tensor in firsts if not isinstance(tensor, Hollow)], *args[1:], **kwargs)
+    elif op is UNSCALE and len(firsts) > 1:
         for tensor in firsts:
             op([tensor], *args[1:])
     else:
@@ -63,6 +66,13 @@ def collective(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets: 
         return tensors, work
 
     return _write_whole(finished, name, args, kwargs, targets)
+
+
+def is_uniform(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether it changes each element of its first argument in the same way, by numbers that are not sharded."""
+    numbers = (not isinstance(each, list | Tensor) or (type(each) is Tensor and each.numel() == 1) for each in args[1:])
+    in_place = op.overloadpacket.__name__.endswith("_")
+    return in_place and _is_elementwise(op) and all(numbers) and not any(map(torch.is_tensor, kwargs.values()))
 
 
 def _is_elementwise(op: Any) -> bool:
@@ -94,16 +104,20 @@ def _write_parts(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets
         list(map(_operand, arg, sources)) if isinstance(arg, list) else tree_map_only(Hollow, Tensor.clone, arg)
         for arg in (args[1:] if listed else [[arg] for arg in args[1:]])
     ]
-    for store in dict.fromkeys(source.store for source in sources):
-        rows = [row for row, source in enumerate(sources) if source.store is store]
-        with _meeting(op.overloadpacket.__name__, store, sources, [operands, kwargs]) as (meeting, (columns, options)):
+    brief = _only_scales(op, args, sources)
+    for store, rows in _by_meeting(sources):
+        own = [sources[row] for row in rows]
+        with _meeting(op.overloadpacket.__name__, own, [operands, kwargs], brief=brief) as (
+            meeting,
+            (columns, options),
+        ):
             found = []
             for row in rows if op.overloadpacket not in _OVERWRITING else ():
                 if sources[row].field == PARAMETER:  # or small updates of a frozen average would be rounded away
-                    store.units[sources[row].member.unit].ensure_master()
+                    sources[row].unit.ensure_master()
             for run, parts, stack in _resident(store, sources, rows):
                 rest = [_column(column, run, parts, sources, stack) for column in columns]
-                if op is _UNSCALE:
+                if op is UNSCALE:
                     found.append(torch.zeros_like(rest[0]))
                     op([part for part in parts if part.numel()], found[-1], rest[1])
                 elif listed:
@@ -111,8 +125,24 @@ def _write_parts(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], targets
                 else:
                     op(parts[0], *(column[0] for column in rest), **options)
             meeting.result = any(found)
-        if any(meeting.results):
+        if any(meeting.results or ()):
             args[1].fill_(1.0)
+
+
+def _only_scales(op: Any, args: tuple[Any, ...], sources: list[Source]) -> bool:
+    """Whether it is clipping's write. That cannot fail, so the ranks need not hear how it went."""
+    if op.overloadpacket not in (aten.mul_, aten._foreach_mul_):
+        return False
+    real = type(factor := args[1]) is float or (type(factor) is Tensor and not (factor.dim() or factor.is_complex()))
+    return real and all(each.field == GRADIENT and not each.unit.tiers.optimizer.offloaded for each in sources)
+
+
+def _by_meeting(sources: list[Source]) -> list[tuple[Store, list[int]]]:
+    """The rows of each meeting. Parameters of two routes follow different first ranks."""
+    rows: dict[tuple[Store, int], list[int]] = {}
+    for row, source in enumerate(sources):
+        rows.setdefault((source.store, source.field == PARAMETER and source.unit.kind.route), []).append(row)
+    return [(store, own) for (store, _), own in rows.items()]
 
 
 def _resident(
@@ -143,7 +173,7 @@ def _operand(value: Any, target: Source) -> Any:
     if not isinstance(value, Hollow):
         return value
     source = current(value)
-    whole = source.field == PARAMETER and source.store.units[source.member.unit].residence is Residence.WHOLE
+    whole = source.field == PARAMETER and source.unit.residence is Residence.WHOLE
     if not (source.views or whole) and _span(source) == _span(target):
         return source
     return _Part(_cut(read(value), target.member).clone())
@@ -174,7 +204,7 @@ def _cut(operand: Tensor, member: Member) -> Tensor:
 
 def _span(source: Source) -> tuple[Any, ...]:
     """Equal for two members only if every rank owns the same part of both, so that all ranks take one path."""
-    return source.member.shape, source.store.names, source.store.shard_group, source.member.cuts
+    return source.member.shape, source.store.names, source.store.shard_group, source.unit.kind.route, source.member.cuts
 
 
 def _write_whole(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], targets: Sequence[Hollow]) -> Any:
@@ -193,35 +223,34 @@ def _write_whole(op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, An
     result = op(*plain_args, **plain_kwargs)
     if any(copy.shape != member.shape for (member, _), copy in copies.items()):
         targets[0].refuse("be resized", "Give `out=` a tensor of the result's shape")
-    for store in dict.fromkeys(source.store for source in sources):
-        with _meeting(name, store, sources, list(copies.values())) as (_, agreed):
-            for source, copy in zip(sources, agreed, strict=True):
-                if source.store is store:
-                    (part,), tier = store.parts([source.member], source.field)
-                    with tier.using(part, write=True):
-                        values = source.member.part_of(copy)
-                        keep_edits(part, values) if source.field == PARAMETER else part.copy_(values)
+    for store, rows in _by_meeting(sources):
+        own = [sources[row] for row in rows]
+        with _meeting(name, own, [copies[source.member, source.field] for source in own]) as (_, agreed):
+            for source, copy in zip(own, agreed, strict=True):
+                (part,), tier = store.parts([source.member], source.field)
+                with tier.using(part, write=True):
+                    values = source.member.part_of(copy)
+                    keep_edits(part, values) if source.field == PARAMETER else part.copy_(values)
     return tree_map_only(Tensor, lambda tensor: stand_ins.get(id(tensor), tensor), result)
 
 
 @contextmanager
-def _meeting(name: str, store: Store, sources: list[Source], values: Any) -> Iterator[tuple[Any, Any]]:
+def _meeting(name: str, sources: list[Source], values: Any, *, brief: bool = False) -> Iterator[tuple[Any, Any]]:
     """Yields the meeting and `values`, a nest of tensors and numbers. For parameters those are rank 0's."""
-    sources = [source for source in sources if source.store is store]
-    parameters = [source for source in sources if source.field == PARAMETER]
-    units = [store.units[index] for index in dict.fromkeys(source.member.unit for source in parameters)]
+    store, parameters = sources[0].store, [source for source in sources if source.field == PARAMETER]
+    units = list(dict.fromkeys(source.unit for source in parameters))
     note: list[Any] = []
     if parameters:
         tree_map_only((Tensor, int, float), lambda value: note.append(_digest(value)), values)
-    with store.writing(f"a write to {sources[0].label} ({name})", units, note) as meeting:
+    with store.writing(f"a write to {sources[0].label} ({name})", units, note, brief=brief) as meeting:
         if any(other != meeting.notes[0] for other in meeting.notes):
-            first = iter(meeting.notes[0])
+            first = iter(meeting.notes[store.first_with(units[0])])
 
             def of_rank_0(value: Any) -> Any:
                 if (number := next(first)) is None or not isinstance(value, Tensor):
                     return value if number is None else number
                 copy = value.to(sources[0].device, memory_format=torch.contiguous_format, copy=True)
-                store.broadcast(copy.view(-1), sources[0].label)
+                store.broadcast(copy.view(-1), sources[0].label, units[0])
                 return copy
 
             values = tree_map_only((Tensor, int, float), of_rank_0, values)

@@ -1,6 +1,6 @@
 """One sharded model on one rank: the facade over its parts. Nothing below refers to it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -37,6 +37,7 @@ class Engine:
         self.reductions = Reductions(units, transfers, self.side, surface, bits)
         self.stepper = Stepper(transfers, self.unsharder, surface)
         self.syncing = True  # False inside no_sync()
+        self.explain: Callable[[BaseException], None] = lambda error: None  # adds a note to an out-of-memory error
         self.released = False
         self.asleep = False  # from sleep() until wake()
         self._surface = surface
@@ -45,7 +46,7 @@ class Engine:
 
     @contextmanager
     def meeting(
-        self, call: str, note: Any = None, *, transfers: bool = True, restart: bool = False
+        self, call: str, note: Any = None, *, transfers: bool = True, restart: bool = False, brief: bool = False
     ) -> Iterator[Meeting]:
         """Only inside one may shards, gradients and optimizer state be changed. Nothing is in flight there."""
         self.check_alive()
@@ -53,18 +54,22 @@ class Engine:
         with plain():
             notes = [self.flush(), note]
             with self.session.meeting(
-                call, notes, self.policy.timeout, transfers=transfers, restart=restart
+                call, notes, self.policy.timeout, transfers=transfers, restart=restart, brief=brief
             ) as meeting:
                 usages, meeting.notes = map(list, zip(*meeting.notes, strict=True))
                 self.finalize(usages)
-                yield meeting
+                try:
+                    yield meeting
+                except torch.OutOfMemoryError as error:
+                    self.explain(error)
+                    raise
                 self.unsharder.rest()
                 self.transfers.written = self.device.mark()
 
     @contextmanager
-    def writing(self, call: str, units: Sequence[Unit], note: Any = None) -> Iterator[Meeting]:
+    def writing(self, call: str, units: Sequence[Unit], note: Any = None, *, brief: bool = False) -> Iterator[Meeting]:
         """A meeting in which these units' exact values are written to, through `Unit.editing`."""
-        with self.meeting(call, note) as meeting:
+        with self.meeting(call, note, brief=brief) as meeting:
             self.stepper.take_edits(units)
             try:
                 yield meeting
@@ -82,7 +87,9 @@ class Engine:
     def finalize(self, usages: list[Usage]) -> None:
         self._turn += self.reductions.finalize(usages)
         self.transfers.written = self.device.mark()
-        if self.tiers.offloaded:  # the host may now use what the device was copying
+        if (
+            self.policy.offload_parameters or self.policy.offload_optimizer
+        ):  # the host may now use what the device was copying
             self.await_updates()
             self.device.synchronize(self.transfers.written)
 
@@ -99,7 +106,7 @@ class Engine:
         """
         if announce and self._announced < self._turn:
             self._announced = self._turn
-            if not (self.policy.whole_gradients or self.tiers.optimizer.offloaded or self.device.is_host):
+            if not (self.policy.whole_gradients or self.policy.offload_optimizer == 1 or self.device.is_host):
                 for unit in self.units:
                     self._surface.notice(unit)
                 if all(unit.gradient.phase is Phase.FINAL and not unit.gradient.present for unit in self.units):
@@ -107,13 +114,13 @@ class Engine:
         if self._cleared == self._turn:
             self._cleared = -1
             for gradient in (unit.gradient for unit in self.units):
-                if gradient.total is not None and gradient.phase is Phase.FINAL:
+                if gradient.total is not None and gradient.phase is Phase.FINAL and not gradient.total.tier.offloaded:
                     gradient.total.vacate()
 
     def release_idle(self) -> int:
         """Give idle memory back, and return the bytes that are known."""
         self.reductions.drain()
-        self.unsharder.rest()
+        self.unsharder.empty()
         return sum(transport.pool.release_idle() for transport in self.transports) + self.device.release_cache()
 
     def check_alive(self, member: Member | None = None) -> None:
@@ -206,12 +213,12 @@ class Engine:
             exact, tier = unit.exact()
             return [member.in_shard(exact) for member in members], tier
         shards = self.optimizers[field[1]]
-        return [shards.part(member, field[2]) for member in members], shards.tier
+        return [shards.part(member, field[2]) for member in members], unit.tiers.optimizer
 
     @contextmanager
     def editing(self, parts: list[Tensor], field: Field, tier: Tier) -> Iterator[list[Tensor]]:
         """Inside `writing`: what an elementwise operator should write to in place of these parts."""
-        pinned = field == GRADIENT and tier.offloaded and not tier.paged
+        pinned = (field == GRADIENT or self.policy.step_on_device) and tier.offloaded and not tier.paged
         staging = self.stepper.through_device(parts) if pinned else nullcontext(parts)
         with tier.using(*parts, write=True), staging as own:
             yield own
@@ -238,6 +245,8 @@ class Engine:
                 self.reductions.serve(response, self.units[response.key[2]])
             elif response.key[1] == "fetch" and self.side.readers(response):
                 self.side.serve_fetch(response, self._described(response.key[1:]))
+            elif response.key[1] == "lost":
+                self.unsharder.overhear(response.key[1:])
             elif response.key[1] not in ("fence", "use", "fetch"):
                 self.side.serve_gather(response)
 
@@ -249,7 +258,7 @@ class Engine:
         self.released = True
         self.device.bind_thread()
         self.await_updates()
-        self.unsharder.rest()
+        self.unsharder.empty()
         self.reductions.drain()
         self.stepper.release()
         for shards in self.optimizers:
@@ -257,8 +266,6 @@ class Engine:
         self._surface.release()
         for unit in self.units:
             unit.release()
-        self.tiers.parameters.release()
-        self.tiers.optimizer.release()
         for transport in self.transports:
             transport.pool.release_idle()
 
@@ -271,20 +278,17 @@ def finish_backward(engines: list[Engine]) -> None:
     """The meeting that ends a backward pass: one for all models, as ranks may have reached different ones."""
     session, call = engines[0].session, "the end of a backward pass"
     session.check_free(call)
-
-    def finalize(notes: list[Any]) -> RankError | None:
-        refusal = None
-        for engine in engines:
-            try:
-                engine.finalize([note.get(str(engine.transfers.number), _NONE) for note in notes])
-            except RankError as error:  # all ranks find the same, and may go on
-                refusal = error
-        return refusal
-
     with plain():
         note = {str(engine.transfers.number): engine.flush() for engine in reversed(engines)}
-        if refusal := session.short_meeting(call, note, engines[0].policy.timeout, finalize):
-            raise refusal
+        with session.meeting(call, note, engines[0].policy.timeout, brief=True) as meeting:
+            refusal = None
+            for engine in engines:
+                try:
+                    engine.finalize([note.get(str(engine.transfers.number), _NONE) for note in meeting.notes])
+                except RankError as error:  # all ranks find the same, and may go on
+                    refusal = error
+            if refusal:
+                raise refusal
 
 
 _NONE: Usage = {}

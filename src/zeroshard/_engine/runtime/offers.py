@@ -55,7 +55,7 @@ class Offers:
             unit = self._units[subject[4]]
             self._transfers.await_update(unit)
             shards = self._optimizers[subject[1]]
-            tensor, tier = shards.part(unit.members[subject[5]], subject[2]), shards.tier
+            tensor, tier = shards.part(unit.members[subject[5]], subject[2]), unit.tiers.optimizer
         elif subject[0] == "member":
             tensor, tier = self._stored(unit := self._units[subject[2]], subject[1])
             tensor = unit.members[subject[3]].in_shard(tensor)
@@ -90,12 +90,14 @@ class Offers:
             if tier.offloaded and not bring:  # the host is about to read what the device may still be copying
                 self._transfers.device.synchronize(self._transfers.written)
             with tier.using(tensor, write=False):
-                if total and not bring and tensor.dtype == unit.kind.gradient:
+                visits = tier.offloaded and unit.tiers.visited is not None and not bring
+                if total and not bring and not visits and tensor.dtype == unit.kind.gradient:
                     resident += [total.parts[member] for member in indices]
                 else:
+                    tensor = tensor.to(unit.tiers.stepping, non_blocking=True) if visits else tensor
                     values = (bring(tensor) if bring else tensor).to(self.outline((what, index))[1])
                     resident += [unit.members[member].in_shard(values) for member in indices]
-                if tier.paged or not total or bring:
+                if tier.paged or not total or bring or visits:
                     take()
         take()
         device = next((norm.device for norm in norms if not norm.is_cpu), norms[0].device)
