@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from zeroshard._errors import ConfigError
-from zeroshard._torch_private import own_children
+from zeroshard._torch_private import fullgraph_entry, own_children, uncompiled
 
 Selection = Iterable[nn.Module | type[nn.Module]]
 
@@ -35,6 +35,7 @@ class Site:
     block: bool  # one of the model's repeated layers, or named by the user
     chosen: bool  # named by the user, so never merged with its neighbours
     slots: list[Slot] = field(default_factory=list)
+    entry: str = "forward"  # the attribute that is wrapped: the way into the graph, if it is compiled as one
 
 
 def select(model: nn.Module, selection: Selection | None, argument: str) -> set[nn.Module]:
@@ -66,7 +67,17 @@ def find_sites(model: nn.Module, units: Selection | None = None) -> list[Site]:
 
     def visit(module: nn.Module, path: str, site: Site | None, listed: bool, enclosed: bool) -> None:
         """`site` is the nearest one above; `enclosed` says that it runs as a whole."""
-        if site is None or (_runs(module) and (module in chosen or not enclosed) and _has_parameters(module)):
+        inner = uncompiled(module)
+        entry = fullgraph_entry(module) if site is not None and _has_parameters(module) else None
+        if entry is not None:  # nothing can be gathered inside one graph, however large the module
+            picked = module in chosen or inner in chosen
+            _refuse_units_inside(inner, path, chosen - {inner})
+            chosen.difference_update((module, inner))
+            if picked or not enclosed:
+                block = picked or listed or type(inner).__name__ in unsplit
+                sites.append(site := Site(path, module, block=block, chosen=picked, entry=entry))
+            enclosed = True
+        elif site is None or (_runs(module) and (module in chosen or not enclosed) and _has_parameters(module)):
             named = module in chosen or type(module).__name__ in unsplit
             limit = largest_block if listed else min(total // 8, _LARGEST_PLAIN_SITE)
             enclosed = named or _is_stock_layer(module) or (site is not None and _size(module) <= limit)
@@ -81,6 +92,15 @@ def find_sites(model: nn.Module, units: Selection | None = None) -> list[Site]:
 
     visit(model, "", None, listed=False, enclosed=False)
     return sites
+
+
+def _refuse_units_inside(module: nn.Module, path: str, chosen: set[nn.Module]) -> None:
+    for name, inner in module.named_modules():
+        if inner in chosen and _has_parameters(inner):
+            raise ConfigError(
+                f"units= names {path}.{name}, but {path} is compiled with fullgraph=True, so it must be gathered as a "
+                "whole. Name that module instead, or compile it without fullgraph."
+            )
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
