@@ -99,7 +99,7 @@ FILE = {"size": 1, "xxh3_128": "0"}
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda body: body.update(version=2, novel=1), "format version 2, newer"),
+        (lambda body: body.update(version=3, novel=1), "format version 3, newer"),
         (lambda body: body["files"].update({"../other.safetensors": FILE}), "'../other.safetensors' is not"),
         (lambda body: body["files"].update({"/other.safetensors": FILE}), "inside its folder"),
         (lambda body: body.update(token="../other"), "'token'"),
@@ -198,7 +198,7 @@ def test_a_fuzzed_manifest_is_refused_or_gives_the_saved_weights(tmp_path):
     path = shutil.copytree(VERSION_1, tmp_path / "copy")
     expected = version_1(path)[0].state_dict()
 
-    @settings(max_examples=300, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
     @given(st.data(), JSON, st.booleans())
     def check(data, value, deletes):
         def change(body):

@@ -12,6 +12,7 @@ from tests.checkpoint.runs import Run, same, trained_and_saved
 from tests.checkpoint.test_atomic import disk_full
 from tests.checkpoint.test_damage import flip
 from tests.models import Net
+from tests.reference import full
 from zeroshard import CheckpointError
 
 
@@ -32,12 +33,12 @@ def exported(path, settings, **options):
     "settings",
     [
         {"stage": 1},
-        {"stage": 2, "precision": "bf16", "transport": "network"},
-        {"stage": 3},
+        full({"stage": 2, "precision": "bf16", "transport": "network"}),
+        full({"stage": 3}),
         {"stage": 3, "precision": "bf16", "transport": "network"},
-        {"stage": 3, "shard_size": 1},
-        {"stage": 1, "device": "emu"},
-        {"stage": 3, "device": "emu"},
+        full({"stage": 3, "shard_size": 1}),
+        full({"stage": 1, "device": "emu"}),
+        full({"stage": 3, "device": "emu"}),
         {"stage": 3, "device": "emu", "precision": "bf16", "memory": {"cpu_offloading": True}},
     ],
     ids=str,

@@ -82,7 +82,7 @@ def resumes(name, path, blocking=True):
 
 
 @pytest.mark.parametrize("name", [name if name in (*OURS, *QUICK_PACKAGED) else full(name) for name in KINDS])
-@pytest.mark.parametrize("blocking", [True, False])
+@pytest.mark.parametrize("blocking", [True, full(False)])
 def test_a_plain_model_resumes_bit_for_bit_with_the_dtypes_of_its_state(tmp_path, name, blocking):
     resumes(name, tmp_path, blocking)
 

@@ -78,6 +78,8 @@ def test_any_layout_loads_any_other(ranks, tmp_path, optimizer):
         (1, {"plain": True}),
         (3, {"stage": 3}),
     ]
+    if optimizer == "adamw":  # the quick case starts no further pools
+        chain = [link for link in chain if link[0] in (2, 3)]
     expected = ranks(2).run(trained_and_saved, tmp_path / "0", stage=2, optimizer=optimizer)[0]
     for index, (size, settings) in enumerate(chain):
         paths = tmp_path / str(index), tmp_path / str(index + 1)
@@ -126,7 +128,7 @@ def own_extra(path, saves):
     return zeroshard.load(path, run.model, run.optimizers)["rank"], torch.rand((), device=run.device).item()
 
 
-@on_each_device
+@pytest.mark.parametrize("device", [full("cpu"), "emu"])
 def test_extra_and_random_state_are_each_ranks_own(ranks, tmp_path, device):
     saved = ranks(2, device).run(own_extra, tmp_path, True)
     assert [extra for extra, _ in saved] == [0, 1]

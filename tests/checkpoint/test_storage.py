@@ -126,7 +126,7 @@ def keys(count):
     [
         full(lambda body: body.update(keys(2_000_000)), "more than 100 fields"),
         (lambda body: body.update(keys(101)), "more than 100 fields"),
-        (lambda body: body["weights"][0].update(keys(100_000)), "'0' is not one of its 6 fields"),
+        (lambda body: body["weights"][0].update(keys(100_000)), "'0' is not one of its 8 fields"),
         (lambda body: body["files"].update(keys(100_000)), "valid dictionary"),
         full(lambda body: body["files"].update(keys(300_000)), "more than 262144 files"),
         (lambda body: body.update(weights=[{}] * 100_000), "Field required"),

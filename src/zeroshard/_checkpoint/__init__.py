@@ -1,6 +1,8 @@
 """Checkpoints, and export to ordinary weights. docs/checkpoints.md describes the format.
 
-piece     The range of a flattened weight, or of its optimizer state, that one rank owned when it saved.
+region    What one rank owns of a weight, or of its optimizer state: a range of the flattened tensor, or of its box.
+piece     A region that a rank saved.
+stage     Here a pipeline's: the ranks that hold the same modules. Its first rank, the leader, writes what is not cut.
 reader    One open checkpoint, ours or a peer's. It finds tensors, and hands them out unread.
 manifest  The file that lists all others. A checkpoint exists from the moment at which it is renamed into place.
 token     The random number in the names of one save's files.

@@ -13,6 +13,10 @@ class Box(NamedTuple):
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
     @property
     def numel(self) -> int:
         return math.prod(self.sizes)
@@ -21,6 +25,10 @@ class Box(NamedTuple):
     def ends(self) -> tuple[int, ...]:
         return tuple(offset + size for offset, size in zip(self.offsets, self.sizes, strict=True))
 
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(map(slice, self.offsets, self.ends))
+
     def overlap(self, other: "Box") -> "Box":
         offsets, ends = tuple(map(max, self.offsets, other.offsets)), map(min, self.ends, other.ends)
         return Box(offsets, tuple(max(end - offset, 0) for offset, end in zip(offsets, ends, strict=True)))
@@ -28,6 +36,10 @@ class Box(NamedTuple):
     def within(self, outer: "Box") -> "Box":
         """With offsets that count from the corner of `outer`."""
         return Box(tuple(own - other for own, other in zip(self.offsets, outer.offsets, strict=True)), self.sizes)
+
+    def out_of(self, outer: "Box") -> "Box":
+        """Undo `within`."""
+        return Box(tuple(own + other for own, other in zip(self.offsets, outer.offsets, strict=True)), self.sizes)
 
     def extent(self, shape: Sequence[int]) -> tuple[int, int]:
         """The shortest range of the flattened tensor that holds the box."""

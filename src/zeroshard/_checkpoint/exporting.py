@@ -3,9 +3,10 @@
 import json
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from zeroshard._checkpoint import background
+from zeroshard._checkpoint.division import Division
 from zeroshard._checkpoint.files import Advance, OpenFile, Progress, counting, naming, parse_json
 from zeroshard._checkpoint.folders import StrPath, as_folder, rehearse, sync
 from zeroshard._checkpoint.formats import open_checkpoint
-from zeroshard._checkpoint.holdings import Holdings
+from zeroshard._checkpoint.holdings import Holdings, Models
 from zeroshard._checkpoint.reader import Entry, Reader
 from zeroshard._checkpoint.team import Team
 from zeroshard._checkpoint.tensor_file import CODES, LARGEST_HEADER, Outgoing, TensorFile, in_file_order, write_file
@@ -31,7 +33,7 @@ _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64"
 
 
 def export(
-    source: nn.Module | StrPath,
+    source: Models | StrPath,
     directory: StrPath,
     *,
     dtype: torch.dtype | str | None = None,
@@ -43,7 +45,7 @@ def export(
 
     Args:
         source: A sharded model, for which all ranks must call and rank 0 writes; or a checkpoint's path, for which
-            one process does.
+            one process does. In a pipeline, this rank's stage module or a list of them; each stage writes its files.
         directory: Gets `model.safetensors`, or numbered files and their index. An earlier export there is replaced.
         dtype: Cast floating-point tensors to this, such as `torch.bfloat16` or "bf16".
         trainable_only: Leave out frozen parameters, which are then neither gathered nor read, and buffers.
@@ -53,14 +55,8 @@ def export(
     if type(max_file_size) is not int or max_file_size < 1:
         raise ConfigError(f"max_file_size must be a number of bytes, at least 1, not {max_file_size!r}.")
     job = _Job(as_folder(directory, "directory"), _floating(dtype), trainable_only, max_file_size)
-    if isinstance(source, nn.Module):
-        holdings = Holdings(source)
-        with holdings.meeting("export()"):
-            holdings.absorb()
-            weights = {Entry(h.names, [*h.shape], name_of(h.dtype), h.kind): h.whole for h in holdings.weights}
-            files = job.divide(weights, holdings.others)
-            advance = counting(progress, _size(files))
-            return job.write(files, Team(source, "export()"), advance, all_read=holdings.reads_together)
+    if isinstance(source, nn.Module | list | tuple):
+        return _export_model(job, Holdings(source), progress)
     background.wait()
     with open_checkpoint(as_folder(source, "source")) as reader:
         checks = reader.checks(["model"])
@@ -73,7 +69,22 @@ def export(
         advance = counting(progress, _size(files) + sum(check.size for check in checks))
         for check in checks:
             check.run(advance)
-        return job.write(files, Team(None, "export()"), advance, approve=reader.files.require_unchanged)
+        return job.write(files, Team([], "export()"), advance, approve=reader.files.require_unchanged)
+
+
+def _export_model(job: "_Job", holdings: Holdings, progress: Progress | None) -> list[Path]:
+    holdings.require_values()
+    with holdings.meeting("export()"):
+        team = Team(holdings.sharded, "export()").widen(job.directory)
+        team.each(holdings.absorb)
+        kept = Division(holdings, team).settle().kept
+        weights = {Entry(held.names, [*held.shape], name_of(held.dtype), held.kind): held.whole for held in kept}
+        named = team.each_leader(lambda: [*holdings.others])
+        earlier = {name for leader, names in named.items() if leader < team.leader for name in names}
+        others = {name: value for name, value in holdings.others.items() if name not in earlier}
+        files: list[list[Outgoing]] = []
+        team.each(lambda: files.extend(job.divide(weights, others)))
+        return job.write(files, team, counting(progress, _size(files)), all_read=holdings.reads_together)
 
 
 @dataclass(frozen=True)
@@ -83,10 +94,8 @@ class _Job:
     trainable_only: bool
     max_file_size: int
 
-    def divide(
-        self, weights: Mapping[Entry, Callable[[], Tensor]], others: dict[str, object]
-    ) -> dict[str, list[Outgoing]]:
-        """The files by name. A tied weight goes in once, under its first name."""
+    def divide(self, weights: Mapping[Entry, Callable[[], Tensor]], others: dict[str, object]) -> list[list[Outgoing]]:
+        """The tensors of each file. A tied weight goes in once, under its first name."""
         tensors = [
             self._outgoing(weight.name, DTYPES[weight.dtype], tuple(weight.shape), fetch)
             for weight, fetch in weights.items()
@@ -95,8 +104,6 @@ class _Job:
         for name, value in others.items():
             if isinstance(value, Tensor) and not self.trainable_only:
                 tensors.append(self._outgoing(name, value.dtype, tuple(value.shape), value.detach))
-        if not tensors:
-            raise CheckpointError(f"There are no {'trainable ' * self.trainable_only}weights to export.")
         files: list[list[Outgoing]] = []
         size = 0
         for tensor in tensors:
@@ -105,36 +112,44 @@ class _Job:
                 size = 0
             files[-1].append(tensor)
             size += tensor.nbytes
-        if len(files) == 1:
-            return {_SINGLE: files[0]}
-        return {f"model-{number:05}-of-{len(files):05}.safetensors": own for number, own in enumerate(files, 1)}
+        return files
 
     def write(
         self,
-        files: dict[str, list[Outgoing]],
+        files: list[list[Outgoing]],
         team: Team,
         advance: Advance,
         *,
         all_read: bool = False,
         approve: Callable[[], None] = lambda: None,
     ) -> list[Path]:
-        """Rank 0 reads a tensor at a time, as any rank may alone, while the others wait and serve it."""
-        names = [*files, _INDEX] if len(files) > 1 else [*files]
+        """The first rank of each stage reads a tensor at a time, while the others serve it, or read along."""
+        listed = team.each_leader(lambda: [{tensor.key: tensor.nbytes for tensor in own} for own in files])
+        if not (count := sum(map(len, listed.values()))):
+            raise CheckpointError(f"There are no {'trainable ' * self.trainable_only}weights to export.")
+        numbered = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+        names = [*numbered, _INDEX] if count > 1 else [_SINGLE]
+        contents = dict(zip(names, (sizes for own in listed.values() for sizes in own), strict=False))
+        before = sum(len(own) for leader, own in listed.items() if leader < team.leader)
 
-        def write_one(name: str) -> None:
-            if team.rank == 0:
-                write_file(self._partial(name), files[name], {"format": "pt", **_MARK}, advance)
-            elif all_read:  # the user has promised that no rank reads alone
-                for tensor in in_file_order(files[name]):
-                    with tensor.lend():
+        def write_one(number: int) -> None:
+            tensors = in_file_order(files[number]) if number < len(files) else []
+            unread = deque(tensors if all_read else ())
+            try:
+                if team.leads and tensors:
+                    noted = [replace(tensor, lend=partial(_lend, tensor, unread)) for tensor in tensors]
+                    write_file(self._partial(names[before + number]), noted, {"format": "pt", **_MARK}, advance)
+            finally:
+                while unread:  # after a full disk too, since the other ranks are in these gathers
+                    with unread.popleft().lend():
                         pass
 
         team.first(lambda: self._begin(names))
         try:
-            for name in files:
-                team.each(partial(write_one, name))
+            for number in range(max(map(len, listed.values()))):
+                team.each(partial(write_one, number))
             approve()
-            team.first(lambda: self._publish(files, names))
+            team.first(lambda: self._publish(contents, names))
         finally:
             if team.rank == 0:
                 self._drop_partials()
@@ -159,13 +174,19 @@ class _Job:
             replaces = (self.directory / _SINGLE).exists()
             rehearse(self._partial("trial"), self._partial("renamed"), reopens=False, replaces=replaces)
 
-    def _publish(self, files: dict[str, list[Outgoing]], names: list[str]) -> None:
+    def _publish(self, contents: dict[str, dict[str, int]], names: list[str]) -> None:
         """The old index goes first and the new one comes last, so a reader never finds a mix of two exports."""
         with naming(self.directory, "write to"):
+            if unseen := [name for name in contents if not self._partial(name).exists()]:
+                raise CheckpointError(
+                    f"Rank 0 cannot see {unseen[0]}, which another stage has written to {self.directory}. Export to a "
+                    "folder that all hosts have mounted."
+                )
             if _INDEX in names:
-                places = {tensor.key: name for name, tensors in files.items() for tensor in tensors}
+                places = {key: name for name, sizes in contents.items() for key in sizes}
+                total = sum(size for sizes in contents.values() for size in sizes.values())
                 with self._partial(_INDEX).open("x") as file:
-                    json.dump({"metadata": {"total_size": _size(files), **_MARK}, "weight_map": places}, file, indent=2)
+                    json.dump({"metadata": {"total_size": total, **_MARK}, "weight_map": places}, file, indent=2)
                     file.flush()
                     os.fsync(file.fileno())
             for path in sorted(filter(_is_ours, self._earlier()), key=lambda path: path.name != _INDEX):
@@ -195,8 +216,14 @@ def _read(reader: Reader, entry: Entry) -> Tensor:
     return reader.values(entry, 0, entry.numel).read().view(entry.shape)
 
 
-def _size(files: dict[str, list[Outgoing]]) -> int:
-    return sum(tensor.nbytes for tensors in files.values() for tensor in tensors)
+def _lend(tensor: Outgoing, unread: deque[Outgoing]) -> AbstractContextManager[Tensor]:
+    if unread:
+        unread.popleft()
+    return tensor.lend()
+
+
+def _size(files: list[list[Outgoing]]) -> int:
+    return sum(tensor.nbytes for tensors in files for tensor in tensors)
 
 
 def _is_ours(path: Path) -> bool:

@@ -4,10 +4,10 @@ Only this file and team.py know the engine.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zeroshard._checkpoint.manifest import Weight
+from zeroshard._checkpoint.boxes import Box
 from zeroshard._checkpoint.optimizers import (
     Settings,
     State,
@@ -26,17 +26,18 @@ from zeroshard._checkpoint.optimizers import (
     split_layers,
     take_settings,
 )
+from zeroshard._checkpoint.regions import Region
 from zeroshard._checkpoint.tensor_file import Outgoing
-from zeroshard._checkpoint.tensors import Unread, name_of
+from zeroshard._checkpoint.tensors import Unread
 from zeroshard._checkpoint.trees import read_tree
-from zeroshard._engine import BINDINGS, Adopted, Binding, StateView, adopted, adoption_of, sharded_in, sharded_of
+from zeroshard._engine import BINDINGS, Adopted, Binding, Sharded, StateView, adopted, adoption_of, sharded_in
 from zeroshard._engine.device import Tier, allocate, plain
 from zeroshard._engine.state import Member, OptimizerShards, Unit
 from zeroshard._errors import CheckpointError, ConfigError, UnsupportedError
-from zeroshard._plan import shape_of_piece
 from zeroshard._plan.wrappers import is_optimizer, with_wrapped
 from zeroshard._torch_private import in_backward, tree_map_only
 
+Models = nn.Module | Sequence[nn.Module]  # several are the stage modules that a rank of a pipeline runs
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 _HOST = torch.device("cpu")
@@ -54,7 +55,7 @@ def host_bytes(count: int) -> Tensor:
 
 @dataclass(eq=False)
 class Held:
-    """A parameter or buffer. Without a binding, every rank has all of it, and rank 0's is the one that is saved."""
+    """A parameter or buffer. Without a binding, every rank has all of it, or a DTensor's box of it."""
 
     names: list[str]
     tensor: Tensor
@@ -90,52 +91,43 @@ class Held:
         return self._binding.unit.exact()[0].dtype if self._binding else self.tensor.dtype
 
     @property
-    def span(self) -> tuple[int, int]:
-        """The range of the flattened tensor that this rank owns."""
+    def place(self) -> Any:
+        """Where this rank's box of a DTensor lies."""
+        return getattr(self._binding, "place", None)
+
+    @cached_property
+    def region(self) -> Region:
+        """What this rank owns."""
         if self._binding is None or not self.is_cut:
-            return 0, self.numel
-        return self._binding.member.start, self._binding.member.stop
+            return Region.whole(self.shape)
+        member = self._binding.member
+        box = Box(tuple(self.place.offsets), tuple(member.shape)) if self.place else Box.whole(self.shape)
+        return Region(box, member.start, member.stop)
 
     @property
-    def piece_shape(self) -> tuple[int, ...]:
-        start, stop = self.span
-        return shape_of_piece(self.shape, stop - start)
+    def spans(self) -> list[tuple[int, int]]:
+        """The ranges of the flattened box that the ranks of a shard group own."""
+        return list(pairwise(self._binding.member.cuts)) if self._binding else []
 
     @property
     def is_stepped_here(self) -> bool:
-        """Whether this rank's optimizer keeps state for it. All ranks do for a parameter without elements."""
-        start, stop = self.span
-        return start < stop or not self.numel
+        """Whether this rank's optimizer keeps state for it. All ranks do for a box without elements."""
+        return bool(self.region.numel) or not self.region.box.numel
 
-    def is_written_by(self, rank: int) -> bool:
-        """Given this rank's number. With `shard_size`, the first group writes."""
-        if self._binding is None or not (self.is_cut and self.numel):
-            return rank == 0
-        return self._binding.member.owns_part and rank == self._binding.unit.rank
-
-    def record(self) -> Weight:
-        pieces = []
-        if self._binding is not None:
-            spans = pairwise(self._binding.member.cuts)
-            pieces = [(rank, start, stop) for rank, (start, stop) in enumerate(spans) if start < stop]
-        return Weight(
-            names=self.names,
-            shape=list(self.shape),
-            dtype=name_of(self.dtype),
-            stored_as=name_of(self.stored_as),
-            kind=self.kind,
-            pieces=pieces or [(0, 0, self.numel)],
-        )
+    @property
+    def is_ignored(self) -> bool:
+        """Whether it is a parameter that nothing keeps equal on the ranks."""
+        return self._binding is None and self.place is None and self.kind != "buffer"
 
     def piece(self) -> Outgoing:
         """This rank's exact values, straight from where they rest."""
         if self._binding is None:
             return Outgoing.of(self.name, self.tensor)
         exact, tier = self._binding.unit.exact()
-        return _resting(tier, self.name, self._binding.member.in_shard(exact))
+        return _resting([tier], self.name, self._binding.member.in_shard(exact))
 
     def whole(self) -> Tensor:
-        """All its exact values. Any rank may ask, alone."""
+        """All its exact values. Any rank may ask, alone, but for a DTensor's all ranks of its mesh must."""
         return self._binding.exact_copy() if self._binding else self.tensor
 
 
@@ -148,6 +140,11 @@ class HeldOptimizer:
     def __post_init__(self) -> None:
         self.layers = layers_of(self.optimizer)
         if self.keeps_whole:
+            if placed := next((held for held in self.parameters if held.place), None):
+                raise CheckpointError(
+                    f"The {self.kind} keeps its state for the DTensor {placed.name} outside zeroshard's shards. Leave "
+                    "the optimizer out, and put what it needs into `extra`, which is saved for each rank."
+                )
             self.groups = [[replace(held, is_cut=False) for held in group] for group in self.groups]
 
     @property
@@ -217,82 +214,114 @@ class HeldOptimizer:
 
 
 class Holdings:
-    def __init__(self, model: nn.Module, optimizer: Optimizers = None) -> None:
-        self.model = model
-        self._sharded = sharded_of(model) if sharded_in(model) else None
-        self._engine = self._sharded.engine if self._sharded else None
+    def __init__(self, model: Models, optimizer: Optimizers = None) -> None:
+        self.modules = list(model) if isinstance(model, list | tuple) and model else [model]
+        self.sharded = list(dict.fromkeys(sharded for module in self.modules for sharded in sharded_in(module)))
+        self._engines = [sharded.engine for sharded in self.sharded]
+        if len({engine.session for engine in self._engines}) > 1:
+            raise ConfigError("These models are sharded over different ranks. Give each a checkpoint of its own.")
         self.others: dict[str, Any] = {}  # what `get_extra_state` and hooks put into the state dict
-        self.keys: dict[str, str] = {}  # the model's own key for each name
-        own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+        self.keys: defaultdict[str, list[tuple[nn.Module, str]]] = defaultdict(list)  # each name's modules and keys
         found: dict[int, Held] = {}
-        for key, value in model.state_dict(keep_vars=True).items():
-            self.keys[name := clean_name(key)] = key
-            if id(value) not in own:
-                self.others[name] = value
-            elif nn.parameter.is_lazy(value) or value.is_meta or value.is_quantized or value.layout != torch.strided:
-                raise CheckpointError(f"{name} is not a dense tensor with values. Is the model on the meta device?")
-            else:
-                found.setdefault(id(value), Held([], value, BINDINGS.get(id(value)))).names.append(name)
+        for module in self.modules:
+            self._list(module, found)
         self.weights = list(found.values())
         given = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
         self.optimizers = [self._hold(each, found) for each in given]
         devices = (held.tensor.device for held in self.weights)
-        self.device = self._engine.device.where if self._engine else next(devices, _HOST)
+        self.device = self._engines[0].device.where if self._engines else next(devices, _HOST)
 
     @property
-    def is_sharded(self) -> bool:
-        return self._engine is not None
+    def session(self) -> object:
+        """The same object for all models of the same ranks."""
+        return self._engines[0].session if self._engines else None
 
     @property
     def reads_together(self) -> bool:
-        """Whether the user has promised that no rank reads a weight alone."""
-        return self._engine is not None and self._engine.policy.strict
+        """Whether no rank may read a weight alone, by the user's promise or since it is a DTensor."""
+        return any(engine.policy.strict for engine in self._engines) or any(held.place for held in self.weights)
 
     @property
     def steps(self) -> int:
-        return self._engine.reductions.steps if self._engine else 0
+        return max((engine.reductions.steps for engine in self._engines), default=0)
 
     def put_steps(self, steps: int) -> None:
-        if self._engine is not None:
-            self._engine.reductions.steps = steps
+        for engine in self._engines:
+            engine.reductions.steps = steps
 
-    def meeting(self, call: str, *, writes: bool = False) -> AbstractContextManager[object]:
-        if (engine := self._engine) is None:
-            return plain()
-        if in_backward():
+    @contextmanager
+    def meeting(self, call: str) -> Iterator[None]:
+        """All ranks are in it, so no shard of any of the models changes."""
+        if in_backward() and self._engines:
             raise UnsupportedError(
                 f"{call} cannot begin, since a backward pass is half done. In a signal handler or a hook, only set a "
                 "flag, and let the loop save once optimizer.step() has returned."
             )
-        return engine.writing(call, engine.units) if writes else engine.meeting(call, transfers=False)
+        for engine in self._engines[1:]:
+            with engine.meeting(call, transfers=False):
+                pass
+        with self._engines[0].meeting(call, transfers=False) if self._engines else plain():
+            yield
+
+    def take_edits(self) -> None:
+        """Inside a meeting: make the pieces show what the user has written to the parameters."""
+        for engine in self._engines:
+            engine.stepper.take_edits(engine.units)
 
     def absorb(self) -> None:
-        """Inside a meeting: make the pieces show what the user has written to the parameters and the state."""
-        if (sharded := self._sharded) is None:
-            return
-        if sharded.torn:
-            raise CheckpointError(
-                "The last optimizer.step() ended in an exception, with only some weights updated. Load a checkpoint."
-            )
-        sharded.engine.stepper.take_edits(sharded.engine.units)
-        for each in sharded.optimizers:
-            each.commit()
+        """As `take_edits`, with the optimizers' state, before they are saved."""
+        for sharded in self.sharded:
+            if sharded.torn:
+                raise CheckpointError(
+                    "The last optimizer.step() ended in an exception, with only some weights updated. Load a "
+                    "checkpoint."
+                )
+            for each in sharded.optimizers:
+                each.commit()
+        self.take_edits()
+
+    def require_values(self) -> None:
+        """Outside a meeting: refuse a model from the meta device that has not been initialised."""
+        for sharded in self.sharded:
+            if sharded.require_values is not None:
+                sharded.require_values()
 
     def outgoing_state(self, key: str, tensor: Tensor) -> Outgoing:
         """A tensor of an optimizer's state, straight from where it rests."""
-        if self._engine is None or type(tensor) is not Tensor:
+        if type(tensor) is not Tensor:
             return Outgoing.of(key, tensor)
-        tiers = (unit.tiers.optimizer for unit in self._engine.units)
-        return _resting(next((tier for tier in tiers if tier.paged), Tier(tensor.device)), key, tensor)
+        return _resting(self._files, key, tensor)
 
-    def put_weights(self, values: Mapping[Held, Unread]) -> None:
-        """Inside a meeting that writes: read each weight's `span` into its place."""
+    def put_weights(self, call: str, values: Mapping[Held, Unread], each: Callable[[Callable[[], None]], Any]) -> None:
+        """Outside a meeting: read each weight's region into its place. `each` runs an action on the session's ranks."""
+        loose = {held: piece for held, piece in values.items() if held._binding is None}
+        for sharded in self.sharded:
+            own = {h: piece for h, piece in values.items() if h._binding and h._binding.engine is sharded.engine}
+            with sharded.engine.writing(call, sharded.engine.units):
+                each(partial(self._put_shards, sharded, own))
+        with plain():
+            each(partial(_put_loose, loose))
+
+    def put_others(self, others: Mapping[str, Any]) -> None:
+        """Outside a meeting, since the user's code runs in it."""
+        for module in self.modules:
+            if own := {
+                key: others[name] for name in self.others for holder, key in self.keys[name] if holder is module
+            }:
+                module.load_state_dict(own, strict=False)
+
+    @cached_property
+    def _files(self) -> list[Tier]:
+        """A file tier's `using` ignores tensors that lie elsewhere."""
+        tiers = {unit.tiers.optimizer: None for engine in self._engines for unit in engine.units}
+        return [tier for tier in tiers if tier.paged]
+
+    def _put_shards(self, sharded: Sharded, values: Mapping[Held, Unread]) -> None:
         units: defaultdict[Unit, dict[Member, Unread]] = defaultdict(dict)
         stepped = {id(held.tensor) for each in self.optimizers for held in each.parameters}
         for held, piece in values.items():
-            if (binding := held._binding) is None:
-                _put_whole(held.tensor, piece)
-                continue
+            binding = held._binding
+            assert binding is not None
             units[binding.unit][binding.member] = piece
             if id(held.tensor) in stepped and piece.dtype != binding.unit.kind.compute:
                 binding.unit.ensure_master()  # it may have been frozen at first here, and trained in the checkpoint
@@ -301,13 +330,18 @@ class Holdings:
                 for member, piece in pieces.items():
                     if member.owns_part:
                         piece.read_into(member.in_shard(exact))
-        if self._sharded is not None:
-            self._sharded.torn = False
+        sharded.torn = False
 
-    def put_others(self, others: Mapping[str, Any]) -> None:
-        """Outside a meeting, since the user's code runs in it."""
-        if others:
-            self.model.load_state_dict({self.keys[name]: value for name, value in others.items()}, strict=False)
+    def _list(self, module: nn.Module, found: dict[int, Held]) -> None:
+        own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        for key, value in module.state_dict(keep_vars=True).items():
+            self.keys[name := clean_name(key)].append((module, key))
+            if id(value) not in own:
+                self.others.setdefault(name, value)
+            elif nn.parameter.is_lazy(value) or value.is_meta or value.is_quantized or value.layout != torch.strided:
+                raise CheckpointError(f"{name} is not a dense tensor with values. Is the model on the meta device?")
+            elif name not in (held := found.setdefault(id(value), Held([], value, BINDINGS.get(id(value))))).names:
+                held.names.append(name)
 
     def _hold(self, optimizer: Any, found: dict[int, Held]) -> HeldOptimizer:
         if not is_optimizer(optimizer):
@@ -318,7 +352,7 @@ class Holdings:
         if any(id(parameter) not in found for parameter in parameters):
             raise ConfigError(
                 f"The {type(optimizer).__name__} holds a parameter that is not in the state_dict() of this "
-                f"{type(self.model).__name__}. Pass the model that it trains."
+                f"{type(self.modules[0]).__name__}. Pass the model that it trains."
             )
         groups = [[found[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
         if not any(id(parameter) in BINDINGS for parameter in parameters):
@@ -350,10 +384,12 @@ def _put_unit(shards: OptimizerShards, unit: Unit, own: Mapping[Member, tuple[St
             value.read_into(shards.states[member][key].view(-1))
 
 
-def _resting(tier: Tier, key: str, tensor: Tensor) -> Outgoing:
+def _resting(tiers: list[Tier], key: str, tensor: Tensor) -> Outgoing:
     @contextmanager
     def lend() -> Iterator[Tensor]:
-        with tier.using(tensor, write=False):
+        with ExitStack() as stack:
+            for tier in tiers:
+                stack.enter_context(tier.using(tensor, write=False))
             yield tensor
 
     return Outgoing(key, tensor.dtype, tuple(tensor.shape), lend)
@@ -373,6 +409,11 @@ def _placed(state: State, group: dict[str, Any], device: torch.device, *, blanks
             on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
             placed[key] = read_tree(value, _HOST if on_host else device)
     return placed
+
+
+def _put_loose(values: Mapping[Held, Unread]) -> None:
+    for held, piece in values.items():
+        _put_whole(held.tensor, piece)
 
 
 def _put_whole(tensor: Tensor, piece: Unread) -> None:

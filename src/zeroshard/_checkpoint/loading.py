@@ -5,49 +5,46 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
 
 from zeroshard._checkpoint import background, randomness
 from zeroshard._checkpoint.base import require_same_base
 from zeroshard._checkpoint.files import ignore
 from zeroshard._checkpoint.folders import StrPath, as_folder
 from zeroshard._checkpoint.formats import open_checkpoint
-from zeroshard._checkpoint.holdings import Held, Holdings, Optimizers
+from zeroshard._checkpoint.holdings import Held, Holdings, Models, Optimizers
 from zeroshard._checkpoint.manifest import Role
-from zeroshard._checkpoint.reader import Entry, require_same
+from zeroshard._checkpoint.reader import Entry, Seat, require_same
 from zeroshard._checkpoint.team import Team
 from zeroshard._checkpoint.tensors import DTYPES
 from zeroshard._errors import CheckpointError
 
+_PIPELINE_HINT = " If other ranks hold the rest, pass mesh= to shard(), or make the PipelineStage before load()."
 
-def load(path: StrPath, model: nn.Module, optimizer: Optimizers = None) -> Any:
+
+def load(path: StrPath, model: Models, optimizer: Optimizers = None) -> Any:
     """Load a checkpoint, whatever ranks and settings saved it, and return its `extra`. All ranks must call it.
 
     A checkpoint that is damaged or does not fit raises the same `CheckpointError` on all ranks, and changes nothing.
 
     Args:
         path: The folder that was given to `save`.
-        model: A sharded model, or a plain one.
+        model: A sharded model, or a plain one. In a pipeline, this rank's stage module or a list of them.
         optimizer: As given to `save`. With None only the weights are loaded, and the random state is left alone.
 
     Returns:
         This rank's `extra` if as many ranks saved as are loading, and otherwise rank 0's.
     """
     folder, holdings = as_folder(path, "path"), Holdings(model, optimizer)
-    team = Team(model, "load()")
-    job = _Job(holdings, team)
     background.wait()
-    with ExitStack() as stack, holdings.meeting("load()", writes=True):
-        opened = team.each(lambda: job.open(folder, stack))
-        for rank, theirs in enumerate(opened):
-            if theirs != opened[0]:
-                raise CheckpointError(
-                    f"Rank {rank} is not loading what rank 0 is: all must pass the same checkpoint and optimizers. If "
-                    "another job has just saved over it, try again."
-                )
-        team.each(job.verify)
-        team.each(job.plan)
-        job.check_base()
+    with ExitStack() as stack:
+        with holdings.meeting("load()"):
+            team = Team(holdings.sharded, "load()").widen(folder)
+            job = _Job(holdings, team)
+            job.agree(team.each(lambda: job.open(folder, stack)))
+            team.each(job.verify)
+            team.each(job.plan)
+            job.check_base()
         try:
             team.each(job.apply)
         except CheckpointError as error:
@@ -67,44 +64,73 @@ class _Job:
         self._reader = stack.enter_context(open_checkpoint(folder))
         return [self._reader.identity, len(self._holdings.optimizers)]
 
+    def agree(self, opened: list[Any]) -> None:
+        """Also learns what the other stages hold."""
+        team, holdings = self._team, self._holdings
+        for rank, (identity, optimizers) in enumerate(opened):
+            if (identity, optimizers) != (opened[0][0], opened[team.leaders[rank]][1]):
+                raise CheckpointError(
+                    f"Rank {rank} is not loading what rank 0 is: all must pass the same checkpoint and optimizers. If "
+                    "another job has just saved over it, try again."
+                )
+        self._resumes = any(optimizers for _, optimizers in opened)
+        own = [
+            [*holdings.keys],
+            [*holdings.others],
+            [n for e in holdings.optimizers for h in e.parameters for n in h.names],
+        ]
+        stages = list(team.each_leader(lambda: own).values()) if len(team.stages) > 1 else [own]
+        self._names, self._other_names, stepped = (frozenset().union(*names) for names in zip(*stages, strict=True))
+        several = len(stages) > 1 or len(holdings.modules) > 1
+        self._reader.seat = Seat(team.rank, team.size, team.leader, stepped if several else None)
+
     def verify(self) -> None:
         """Each byte is checked once, by one rank."""
-        roles: list[Role] = ["model", "rank", "optimizer"] if self._holdings.optimizers else ["model", "rank"]
+        roles: list[Role] = ["model", "rank", "optimizer"] if self._resumes else ["model", "rank"]
         for check in self._reader.checks(roles, self._team.rank, self._team.size):
             check.run(ignore)
 
     def plan(self) -> None:
-        reader, holdings, team = self._reader, self._holdings, self._team
+        reader, holdings = self._reader, self._holdings
         self.others = reader.others()
         self._match_model()
         entries = {held: reader.by_name[held.name] for held in holdings.weights}
         self._base = [held for held, entry in entries.items() if entry.kind == "omitted"]
-        self._values = {held: reader.values(e, *held.span) for held, e in entries.items() if e.kind != "omitted"}
+        self._values = {held: reader.part(e, held.region) for held, e in entries.items() if e.kind != "omitted"}
         self._optimizers = reader.match(holdings.optimizers) if holdings.optimizers else []
-        self.extra = reader.extra(team.rank, team.size)
-        self._random = reader.random_state(team.rank) if holdings.optimizers else None
+        self.extra = reader.extra()
+        self._random = reader.random_state() if self._resumes else None
         reader.files.require_unchanged()
 
     def check_base(self) -> None:
-        if self._base:
-            require_same_base(self._reader, self._base, self._team)
+        if any(entry.kind == "omitted" for entry in self._reader.entries):
+            self._holdings.take_edits()
+            require_same_base(self._reader, self._base, self._holdings, self._team)
 
     def apply(self) -> None:
-        holdings = self._holdings
-        for each, (settings, states) in zip(holdings.optimizers, self._optimizers, strict=True):
-            each.put(settings, states)
-        holdings.put_weights(self._values)
-        if holdings.optimizers:
-            holdings.put_steps(self._reader.steps)
+        """Stages may hold different numbers of sharded models, so each session has these meetings by itself."""
+        holdings, session = self._holdings, Team(self._holdings.sharded, "load()")
+        with holdings.meeting("load()"):
+            session.each(self._put_optimizers)
+        holdings.put_weights("load()", self._values, session.each)
         if self._random is not None:
             randomness.restore(self._random, holdings.device)
         self._reader.files.require_unchanged()
 
+    def _put_optimizers(self) -> None:
+        for each, (settings, states) in zip(self._holdings.optimizers, self._optimizers, strict=True):
+            each.put(settings, states)
+        if self._resumes:
+            self._holdings.put_steps(self._reader.steps)
+
     def _match_model(self) -> None:
         saved, holdings = self._reader.by_name, self._holdings
         misfit = f"{self._reader.folder} is of another model:"
-        require_same([*saved, *self.others], holdings.keys, misfit, "the model")
-        require_same(self.others, holdings.others, f"{misfit} as extra state,", "the model")
+        hint = _PIPELINE_HINT * (
+            bool(holdings.sharded) and dist.is_initialized() and self._team.size < dist.get_world_size()
+        )
+        require_same([*saved, *self.others], self._names, misfit, "the model", hint)
+        require_same(self.others, self._other_names, f"{misfit} as extra state,", "the model")
         for held in holdings.weights:
             entry = saved[held.name]
             if entry.shape != list(held.shape):
@@ -121,5 +147,5 @@ class _Job:
         """torch.distributed.checkpoint saves a tied weight once for each of its names."""
         if (first.shape, first.dtype) != (second.shape, second.dtype) or "omitted" in (first.kind, second.kind):
             return False
-        pieces = (self._reader.values(entry, *held.span).read().view(torch.uint8) for entry in (first, second))
+        pieces = (self._reader.part(entry, held.region).read().view(torch.uint8) for entry in (first, second))
         return torch.equal(*pieces)

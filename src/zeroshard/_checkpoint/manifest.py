@@ -10,13 +10,15 @@ from typing import Annotated, Any, Literal, Self
 import xxhash
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from zeroshard._checkpoint.boxes import Box, cover_once
 from zeroshard._checkpoint.files import MOST_JSON_VALUES, count_json_values, naming, parse_json
+from zeroshard._checkpoint.regions import Region
 from zeroshard._checkpoint.tensors import DTYPES
 from zeroshard._errors import CheckpointError
 
 MANIFEST = "zeroshard-manifest.json"
 FORMAT = "zeroshard-checkpoint"
-VERSION = 1
+VERSION = 2  # the newest. A checkpoint that uses nothing of it is written as version 1
 LARGEST_MANIFEST = 1 << 25
 _MOST_FILES = 1 << 18
 _MOST_FIELDS = 100
@@ -51,6 +53,9 @@ def _printable(name: str) -> str:
 _Count = Annotated[int, Field(ge=0, lt=1 << 63, strict=True)]
 _Dtype = Annotated[str, AfterValidator(_known_dtype)]
 _Name = Annotated[str, AfterValidator(_printable)]
+_Shape = Annotated[list[_Count], Field(max_length=64, fail_fast=True)]
+_Ranks = Annotated[list[_Count], Field(fail_fast=True)]
+Piece = tuple[_Count, _Count, _Count]  # a rank, and the start and stop of its range of a flattened tensor or box
 
 
 class _Record(BaseModel):
@@ -71,16 +76,29 @@ class File(_Record):
     xxh3_128: str
 
 
+class Tile(_Record):
+    """The box that one rank of a DTensor's mesh holds."""
+
+    offsets: _Shape
+    sizes: _Shape
+    pieces: Annotated[list[Piece], Field(min_length=1, fail_fast=True)]
+
+    @property
+    def box(self) -> Box:
+        return Box(tuple(self.offsets), tuple(self.sizes))
+
+
 class Weight(_Record):
     """A parameter or a buffer."""
 
     names: Annotated[list[_Name], Field(min_length=1, fail_fast=True)]  # more than one if it is tied
-    shape: Annotated[list[_Count], Field(max_length=64)]
+    shape: _Shape
     dtype: _Dtype  # as `state_dict()` gives it
     stored_as: _Dtype  # narrower for a frozen parameter under `precision`
     kind: Literal["trainable", "frozen", "buffer"]
-    # The rank, start and stop of each range of the flattened tensor, in order.
-    pieces: Annotated[list[tuple[_Count, _Count, _Count]], Field(min_length=1, fail_fast=True)]
+    pieces: Annotated[list[Piece], Field(fail_fast=True)]  # in order; none if it has boxes
+    boxes: Annotated[list[Tile], Field(fail_fast=True)] = []
+    copies: _Ranks = []  # if it differs by rank: each of these has written all of its own
 
     @property
     def name(self) -> str:
@@ -90,12 +108,27 @@ class Weight(_Record):
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def regions(self) -> list[tuple[int, Region]]:
+        """Each piece's rank and region."""
+        tiles = [(tile.box, tile.pieces) for tile in self.boxes] or [(Box.whole(self.shape), self.pieces)]
+        return [(rank, Region(box, start, stop)) for box, pieces in tiles for rank, start, stop in pieces]
+
     @model_validator(mode="after")
     def _pieces_tile(self) -> Self:
-        starts, stops = [start for _, start, _ in self.pieces], [stop for _, _, stop in self.pieces]
-        if [*starts, self.numel] != [0, *stops] or starts != sorted(starts) or starts[-1] > stops[-1]:
+        if self.boxes:
+            fit = all(len(tile.offsets) == len(tile.sizes) == len(self.shape) for tile in self.boxes)
+            fit = fit and all(_make_up(tile.pieces, tile.box.numel) for tile in self.boxes)
+            fit = fit and not (self.pieces or self.copies) and cover_once((t.box for t in self.boxes), self.shape)
+        else:
+            fit = _make_up(self.pieces, self.numel)
+        if not fit:
             raise ValueError(f"the pieces of {self.name} do not make up its shape")
         return self
+
+
+def _make_up(pieces: list[Piece], numel: int) -> bool:
+    starts, stops = [start for _, start, _ in pieces], [stop for _, _, stop in pieces]
+    return bool(pieces) and [*starts, numel] == [0, *stops] and starts == sorted(starts) and starts[-1] <= stops[-1]
 
 
 class Manifest(_Record):
@@ -106,6 +139,11 @@ class Manifest(_Record):
     optimizers: Annotated[list[_Name], Field(fail_fast=True)]  # their classes
     files: dict[str, File]
     weights: Annotated[list[Weight], Field(fail_fast=True)]
+    stages: Annotated[_Ranks, Field(min_length=1)] = [0]  # the first rank of each stage of a pipeline
+
+    @property
+    def version(self) -> int:
+        return 2 if self.stages != [0] or any(weight.boxes or weight.copies for weight in self.weights) else 1
 
     @field_validator("files", mode="before")
     @classmethod
@@ -118,7 +156,8 @@ class Manifest(_Record):
         for name in self.files:
             if not DATA_FILE.fullmatch(name):
                 raise ValueError(f"{name[:200]!r} is not a checkpoint's file inside its folder")
-        owners = {0, *(rank for weight in self.weights for rank, _, _ in weight.pieces)}
+        owners = {*self.stages, *(rank for weight in self.weights for rank, _ in weight.regions())}
+        owners.update(*(weight.copies for weight in self.weights))
         roles: list[Role] = ["model", "optimizer"] if self.optimizers else ["model"]
         needed = [data_name(self.token, "rank", rank) for rank in range(min(self.ranks, len(self.files) + 1))]
         for name in chain(needed, (data_name(self.token, role, rank) for role in roles for rank in owners)):
@@ -130,7 +169,7 @@ class Manifest(_Record):
         return self
 
     def encode(self) -> bytes:
-        body = {"format": FORMAT, "version": VERSION, **self.model_dump(mode="json")}
+        body = {"format": FORMAT, "version": self.version, **self.model_dump(mode="json", exclude_defaults=True)}
         text = json.dumps({**body, "xxh3_128": _checksum(body)}, separators=(",", ":")).encode()
         if len(text) > LARGEST_MANIFEST or count_json_values(text) > MOST_JSON_VALUES:
             raise CheckpointError(

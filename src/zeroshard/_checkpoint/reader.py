@@ -12,6 +12,7 @@ from zeroshard._checkpoint.files import Advance, OpenFiles
 from zeroshard._checkpoint.holdings import Held, HeldOptimizer
 from zeroshard._checkpoint.manifest import Role
 from zeroshard._checkpoint.optimizers import State
+from zeroshard._checkpoint.regions import Region, rearranged
 from zeroshard._checkpoint.tensors import Unread
 from zeroshard._errors import CheckpointError
 
@@ -45,6 +46,16 @@ class Check:
     run: Callable[[Advance], None]
 
 
+@dataclass(frozen=True)
+class Seat:
+    """Which of the loading ranks this is."""
+
+    rank: int = 0
+    ranks: int = 1
+    leader: int = 0  # the first rank of its stage
+    stepped: frozenset[str] | None = None  # with several stage modules: the names in the optimizers of them all
+
+
 class Reader(ABC):
     """Its methods open the files that their answers need, so reading an `Unread` later cannot find a file gone."""
 
@@ -59,6 +70,7 @@ class Reader(ABC):
     def __init__(self, files: OpenFiles) -> None:
         self.files = files
         self.folder: Path = files.folder
+        self.seat = Seat()
 
     @cached_property
     def entries(self) -> list[Entry]:
@@ -79,14 +91,20 @@ class Reader(ABC):
     def values(self, entry: Entry, start: int, stop: int) -> Unread:
         """A range of the flattened weight."""
 
+    def part(self, entry: Entry, region: Region) -> Unread:
+        """What a rank that loads needs of the weight, flat."""
+        whole = Region.whole(entry.shape)
+        needed = whole.needed_for(region) or whole._replace(stop=0)
+        return rearranged([(needed, self.values(entry, needed.start, needed.stop))], region)
+
     @abstractmethod
     def others(self) -> dict[str, Any]:
         """The entries of the model's state dict that are neither parameters nor buffers."""
 
     @abstractmethod
-    def extra(self, rank: int, ranks: int) -> Any: ...
+    def extra(self) -> Any: ...
 
-    def random_state(self, rank: int) -> dict[str, Any] | None:
+    def random_state(self) -> dict[str, Any] | None:
         return None
 
     @abstractmethod
@@ -94,12 +112,12 @@ class Reader(ABC):
         """For each optimizer, the arguments of its `put`. Refuses optimizers other than those that were saved."""
 
 
-def require_same(saved: Collection[str], given: Collection[str], prefix: str, holder: str) -> None:
+def require_same(saved: Collection[str], given: Collection[str], prefix: str, holder: str, hint: str = "") -> None:
     lacking, surplus = sorted({*given} - {*saved}), sorted({*saved} - {*given})
     faults = [f"the checkpoint lacks {some(lacking)}"] * bool(lacking)
     faults += [f"{holder} lacks {some(surplus)}"] * bool(surplus)
     if faults:
-        raise CheckpointError(f"{prefix} {', and '.join(faults)}.")
+        raise CheckpointError(f"{prefix} {', and '.join(faults)}.{hint * (not lacking)}")
 
 
 def some(names: list[str]) -> str:

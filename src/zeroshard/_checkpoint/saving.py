@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from zeroshard._checkpoint import background, folders, randomness
 from zeroshard._checkpoint.base import record_base
+from zeroshard._checkpoint.division import Division
 from zeroshard._checkpoint.folders import StrPath, as_folder
-from zeroshard._checkpoint.holdings import Held, Holdings, Optimizers, host_bytes
+from zeroshard._checkpoint.holdings import Held, Holdings, Models, Optimizers, host_bytes
 from zeroshard._checkpoint.manifest import File, Manifest, Role, Weight, data_name, draft_name
 from zeroshard._checkpoint.team import BackgroundTeam, Team
 from zeroshard._checkpoint.tensor_file import Outgoing, write_file
@@ -31,7 +32,7 @@ _ALIGNMENT_BYTES = 64
 @overload
 def save(
     path: StrPath,
-    model: nn.Module,
+    model: Models,
     optimizer: Optimizers = None,
     extra: Any = None,
     blocking: Literal[True] = True,
@@ -43,7 +44,7 @@ def save(
 @overload
 def save(
     path: StrPath,
-    model: nn.Module,
+    model: Models,
     optimizer: Optimizers = None,
     extra: Any = None,
     blocking: bool = True,
@@ -54,7 +55,7 @@ def save(
 
 def save(
     path: StrPath,
-    model: nn.Module,
+    model: Models,
     optimizer: Optimizers = None,
     extra: Any = None,
     blocking: bool = True,
@@ -65,7 +66,8 @@ def save(
 
     Args:
         path: A folder that all ranks can see. Other files in it are left alone.
-        model: A sharded model, or a plain one in a single process.
+        model: A sharded model, or a plain one in a single process. In a pipeline, this rank's stage module or a list
+            of them.
         optimizer: One optimizer, a list of them, or None.
         extra: Anything made of tensors, arrays, numbers, strings and containers, such as a scheduler's
             `state_dict()`. It may differ by rank.
@@ -76,7 +78,7 @@ def save(
 
 
 def save_without_base(
-    path: StrPath, model: nn.Module, optimizer: Optimizers = None, extra: Any = None, *, also: Collection[Tensor] = ()
+    path: StrPath, model: Models, optimizer: Optimizers = None, extra: Any = None, *, also: Collection[Tensor] = ()
 ) -> None:
     """As `save`, with only checksums of the frozen parameters. `load` refuses a model in which they differ.
 
@@ -89,7 +91,7 @@ def save_without_base(
 
 def _save(
     path: StrPath,
-    model: nn.Module,
+    model: Models,
     optimizer: Optimizers,
     extra: Any,
     blocking: bool,
@@ -100,24 +102,28 @@ def _save(
     if keep is not None and (type(keep) is not int or keep < 1):
         raise ConfigError(f"keep must be a whole number of at least 1, or None, not {keep!r}.")
     holdings = Holdings(model, optimizer)
-    if not holdings.is_sharded and dist.is_initialized() and dist.get_world_size() > 1:
-        raise ConfigError(f"This {type(model).__name__} has not been through shard(), so its ranks cannot save as one.")
-    team = Team(model, "save()")
-    complaint = background.collect(team.identity)
+    if not holdings.sharded and dist.is_initialized() and dist.get_world_size() > 1:
+        kind = type(holdings.modules[0]).__name__
+        raise ConfigError(f"This {kind} has not been through shard(), so its ranks cannot save as one.")
+    holdings.require_values()
+    complaint = background.collect(holdings.session)
     with holdings.meeting("save()"):
-        call = [str(folder), f"{len(holdings.optimizers)} optimizers", f"blocking={bool(blocking)}"]
-        notes = team.each(lambda: [secrets.token_hex(8), call, complaint])
-        _check_calls([call for _, call, _ in notes], [complaint for _, _, complaint in notes])
-        job = _Job(folder, notes[0][0], keep)
+        team = Team(holdings.sharded, "save()").widen(folder)
+        call, kinds = [str(folder), f"blocking={bool(blocking)}"], [each.kind for each in holdings.optimizers]
+        tokens, *notes = zip(*team.each(lambda: [secrets.token_hex(8), call, kinds, complaint]), strict=True)
+        _check_calls(team, *notes)
+        by_stage = [kind for leader in team.stages for kind in notes[1][leader]]
+        job = _Job(folder, tokens[0], keep, kinds if len(team.stages) == 1 else list(dict.fromkeys(by_stage)))
         team.each(holdings.absorb)
         _check_whole_states(holdings, team)
-        base = {} if frozen_to_save is None else record_base(holdings, team, frozen_to_save)
-        team.each(lambda: job.prepare(holdings, extra, base, team.rank, snapshot=not blocking))
+        division = Division(holdings, team).settle()
+        base = {} if frozen_to_save is None else record_base(holdings, team, division, frozen_to_save)
+        team.each(lambda: job.prepare(holdings, team, division, extra, base, snapshot=not blocking))
         job.begin(team)
         if blocking:
             job.finish(team)
             return None
-    return background.start(folder, team.identity, partial(job.finish, BackgroundTeam(model, "save()", job.token)))
+    return background.start(folder, holdings.session, partial(job.finish, BackgroundTeam(team, job.token)))
 
 
 def latest(folder: StrPath) -> Path | None:
@@ -135,12 +141,22 @@ class _Job:
     folder: Path
     token: str
     keep: int | None
+    optimizers: list[str]  # their classes
 
-    def prepare(self, holdings: Holdings, extra: Any, base: dict[Held, Any], rank: int, *, snapshot: bool) -> None:
-        contents = _contents(holdings, extra, base, rank)
+    def prepare(
+        self, holdings: Holdings, team: Team, division: Division, extra: Any, base: dict[Held, Any], *, snapshot: bool
+    ) -> None:
+        contents: dict[Role, list[Outgoing]] = {
+            "rank": Packer().finish({"extra": extra, "random": randomness.capture(holdings.device)})
+        }
+        own = [held for held in holdings.weights if division.writes(held) and held not in base]
+        if own or team.leads:
+            tree: dict[str, Any] = {"state_dict": holdings.others, **({"base": list(base.values())} if base else {})}
+            contents["model"] = [*(held.piece() for held in own), *(Packer().finish(tree) if team.leads else [])]
+            if self.optimizers:
+                contents["optimizer"] = _optimizers(holdings, division, leads=team.leads)
         self._contents = {role: _snapshot(tensors) for role, tensors in contents.items()} if snapshot else contents
-        self._weights: list[Weight] = [held.record() for held in holdings.weights if rank == 0 and held not in base]
-        self._optimizers = [held.kind for held in holdings.optimizers]
+        self._weights = division.records(without=base) if team.leads else []
         self._steps = holdings.steps
 
     def begin(self, team: Team) -> None:
@@ -153,13 +169,13 @@ class _Job:
 
     def finish(self, team: Team) -> None:
         try:
-            written = team.each(lambda: self._write(team.rank))
+            written = team.each(lambda: [self._write(team.rank), self._weights if team.rank else []])
         except CheckpointError:
             team.first(lambda: folders.sweep(self.folder))
             raise
         finally:
             self._contents = {}
-        team.first(lambda: self._commit(written, team.size))
+        team.first(lambda: self._commit(written, team))
 
     def _see_draft(self, rank: int) -> None:
         deadline = time.monotonic() + _VISIBLE_WITHIN_SECS
@@ -178,16 +194,18 @@ class _Job:
         names = {data_name(self.token, role, rank): tensors for role, tensors in self._contents.items()}
         return {name: write_file(self.folder / name, tensors, {}) for name, tensors in names.items()}
 
-    def _commit(self, written: list[dict[str, tuple[int, str]]], ranks: int) -> None:
+    def _commit(self, written: list[Any], team: Team) -> None:
+        """`written` has each rank's files, and the weights of the other stages."""
         try:
             manifest = Manifest(
                 token=self.token,
                 saved_at_ns=time.time_ns(),
-                ranks=ranks,
+                ranks=team.size,
                 steps=self._steps,
-                optimizers=self._optimizers,
-                files={name: File(size=size, xxh3_128=sum) for own in written for name, (size, sum) in own.items()},
-                weights=self._weights,
+                optimizers=self.optimizers,
+                files={name: File(size=size, xxh3_128=sum) for own, _ in written for name, (size, sum) in own.items()},
+                weights=[Weight(**record) for own in (self._weights, *(w for _, w in written)) for record in own],
+                stages=team.stages,
             )
             folders.commit(self.folder, manifest)
         finally:
@@ -196,48 +214,45 @@ class _Job:
             folders.prune(self.folder, self.keep)
 
 
-def _check_calls(calls: list[list[str]], complaints: list[str | None]) -> None:
+def _check_calls(team: Team, calls: Sequence[Any], kinds: Sequence[Any], complaints: Sequence[Any]) -> None:
     if all(complaints):  # it is enough that one rank has asked its future
         raise CheckpointError(f"{complaints[0]} This save was not begun; call save() again to retry.")
-    for rank, call in enumerate(calls):
-        for ours, theirs in zip(calls[0], call, strict=True):
+    for rank, leader in enumerate(team.leaders):
+        counts = (f"{len(kinds[each])} optimizers" for each in (leader, rank))
+        for first, ours, theirs in [
+            *((0, *pair) for pair in zip(calls[0], calls[rank], strict=True)),
+            (leader, *counts),
+        ]:
             if ours != theirs:
-                raise CheckpointError(f"All ranks must save alike, but rank 0 has {ours} and rank {rank} {theirs}.")
+                raise CheckpointError(
+                    f"All ranks must save alike, but rank {first} has {ours} and rank {rank} {theirs}."
+                )
 
 
 def _check_whole_states(holdings: Holdings, team: Team) -> None:
-    """Rank 0 alone writes state that is whole. An optimizer that divides its work among the ranks would lose some."""
-    for each in (each for each in holdings.optimizers if each.keeps_whole):
-        stateful = [set(names) for names in team.each(each.names_with_whole_state)]
-        if lost := sorted(set().union(*stateful) - stateful[0]):
-            raise CheckpointError(
-                f"Only some ranks hold the {each.kind}'s state for {lost[0]}. Leave the optimizer out, and put its "
-                "state_dict() into `extra`, which is saved for each rank."
-            )
+    """One rank alone writes state that is whole. An optimizer that divides its work among the ranks would lose some."""
+    whole = [each for each in holdings.optimizers if each.keeps_whole]
+    stateful = team.each(lambda: [[each.kind, each.names_with_whole_state()] for each in whole])
+    for own, leader in zip(stateful, team.leaders, strict=True):
+        for (kind, names), (_, written) in zip(own, stateful[leader], strict=True):
+            if lost := sorted({*names} - {*written}):
+                raise CheckpointError(
+                    f"Only some ranks hold the {kind}'s state for {lost[0]}. Leave the optimizer out, and put its "
+                    "state_dict() into `extra`, which is saved for each rank."
+                )
 
 
-def _contents(holdings: Holdings, extra: Any, base: dict[Held, Any], rank: int) -> dict[Role, list[Outgoing]]:
-    contents: dict[Role, list[Outgoing]] = {
-        "rank": Packer().finish({"extra": extra, "random": randomness.capture(holdings.device)})
-    }
-    own = [held for held in holdings.weights if held.is_written_by(rank) and held not in base]
-    if rank and not own:
-        return contents
-    tree: dict[str, Any] = {"state_dict": holdings.others, **({"base": list(base.values())} if base else {})}
-    others = Packer().finish(tree) if rank == 0 else []
-    contents["model"] = [*(held.piece() for held in own), *others]
-    if holdings.optimizers:
-        states = [
-            {h.name: state for h in each.parameters if h.is_written_by(rank) and (state := each.state_of(h))}
-            for each in holdings.optimizers
-        ]
-        tree = {"state": states}
-        if rank == 0:
-            tree["optimizer"] = [each.settings() for each in holdings.optimizers]
-            tree["whole"] = [each.keeps_whole for each in holdings.optimizers]
-            tree["layers"] = [[type(layer).__name__ for layer in each.layers] for each in holdings.optimizers]
-        contents["optimizer"] = Packer(holdings.outgoing_state, subclasses=True).finish(tree)
-    return contents
+def _optimizers(holdings: Holdings, division: Division, *, leads: bool) -> list[Outgoing]:
+    states = [
+        {held.name: state for held in each.parameters if division.writes(held) and (state := each.state_of(held))}
+        for each in holdings.optimizers
+    ]
+    tree: dict[str, Any] = {"state": states}
+    if leads:
+        tree["optimizer"] = [each.settings() for each in holdings.optimizers]
+        tree["whole"] = [each.keeps_whole for each in holdings.optimizers]
+        tree["layers"] = [[type(layer).__name__ for layer in each.layers] for each in holdings.optimizers]
+    return Packer(holdings.outgoing_state, subclasses=True).finish(tree)
 
 
 def _snapshot(tensors: list[Outgoing]) -> list[Outgoing]:

@@ -12,27 +12,31 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from zeroshard._checkpoint.boxes import Box, boxes_of
-from zeroshard._checkpoint.holdings import Held, HeldOptimizer, Holdings, Optimizers
+from zeroshard._checkpoint.boxes import Box
+from zeroshard._checkpoint.division import Division
+from zeroshard._checkpoint.holdings import Held, HeldOptimizer, Holdings, Models, Optimizers
 from zeroshard._checkpoint.optimizers import State
 from zeroshard._checkpoint.reader import require_same
+from zeroshard._checkpoint.regions import Region
+from zeroshard._checkpoint.regrouping import comparable
 from zeroshard._checkpoint.team import Team
 from zeroshard._checkpoint.tensors import Unread
 from zeroshard._checkpoint.trees import is_wrapper, map_tree
 from zeroshard._errors import CheckpointError
 
+_CALL = "sharded_state_dict()"
 # The optimizers for which state of zeros is the same as none.
 _START_AT_ZERO = {"Adadelta", "Adafactor", "Adam", "Adamax", "AdamW", "Muon", "RAdam", "RMSprop", "SGD"}
 
 
-def sharded_state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]:
+def sharded_state_dict(model: Models, optimizer: Optimizers = None) -> dict[str, Any]:
     """What `torch.distributed.checkpoint.save` writes and `.load` fills, with no rank holding a whole tensor.
 
     It has the keys "model" and, with an optimizer, "optimizer". What is saved under them is what PyTorch's
     `get_state_dict` gives for the same model under FSDP2. The result may be kept: each use sees the state of its time.
 
     Args:
-        model: A sharded model, or a plain one.
+        model: A sharded model, or a plain one. In a pipeline, this rank's stage module or a list of them.
         optimizer: One optimizer, a list of them, or None.
     """
     state = _Both(model=_Model(model, optimizer))
@@ -56,7 +60,7 @@ class _Both(dict[str, Any]):
 
 
 class _Live:
-    def __init__(self, model: nn.Module, optimizer: Optimizers) -> None:
+    def __init__(self, model: Models, optimizer: Optimizers) -> None:
         self._model, self._optimizer = model, optimizer
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,30 +78,32 @@ class _Live:
 
 class _Model(_Live):
     def state_dict(self) -> dict[str, Any]:
-        holdings, rank = Holdings(self._model), Team(self._model, "state_dict()").rank
-        with holdings.meeting("sharded_state_dict()"):
-            holdings.absorb()
-        state = dict(holdings.others)
-        for held in holdings.weights:
+        holdings = Holdings(self._model)
+        with holdings.meeting(_CALL):
+            team = Team(holdings.sharded, _CALL).widen()
+            team.each(holdings.absorb)
+            division = _divide(holdings, team)
+        state, firsts = dict(holdings.others), _firsts(holdings.weights)
+        for held in firsts.values():
             with held.piece().lend() as values:
                 for name in held.names:  # a tied weight is saved under each name, and loaded from the first
-                    state[name] = _Piece.of(held, values, writes=held.is_written_by(rank), reads=name == held.name)
+                    state[name] = _Piece.of(held, values, writes=division.writes(held), reads=name == held.name)
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         holdings = Holdings(self._model, self._optimizer)
-        with holdings.meeting("dcp.load()", writes=True):
-            loaded = {held: state_dict[held.name].loaded for held in holdings.weights}
-            holdings.put_weights({held: _InMemory.of(values) for held, values in loaded.items() if values is not None})
-        holdings.put_others({name: state_dict[name] for name in holdings.others})
+        loaded = {held: state_dict[held.name].loaded for held in holdings.weights}
+        pieces = {held: _InMemory.of(values) for held, values in loaded.items() if values is not None}
+        holdings.put_weights("dcp.load()", pieces, Team(holdings.sharded, "dcp.load()").each)
+        holdings.put_others(state_dict)
 
 
 class _Optimizers(_Live):
     def state_dict(self) -> dict[str, Any]:
         """A rank lists the state of the parameters that it has a piece of. The lists are merged in the checkpoint."""
-        holdings, team = Holdings(self._model, self._optimizer), Team(self._model, "sharded_state_dict()")
+        holdings = Holdings(self._model, self._optimizer)
         states: dict[str, State] = {}
-        groups: list[dict[str, Any]] = []
+        groups: list[tuple[str, dict[str, Any]]] = []
 
         def collect() -> None:
             for each in holdings.optimizers:
@@ -105,37 +111,88 @@ class _Optimizers(_Live):
                     raise CheckpointError(
                         f"The {each.kind} keeps more than a state for each parameter. Use zeroshard.save for it."
                     )
-                settings = each.settings()
-                groups.extend(settings["param_groups"])
-                for group, members in zip(settings["param_groups"], each.groups, strict=True):
-                    own = [held for held in members if held.is_stepped_here]
-                    states.update({held.name: _state(each, group, held, team.rank) for held in own})
+                for index, (group, members) in enumerate(
+                    zip(each.settings()["param_groups"], each.groups, strict=True)
+                ):
+                    groups.append((f"group {index} of the {each.kind}", group))
+                    for held in (held for held in members if held.is_stepped_here and held.name not in states):
+                        states[held.name] = _state(each, group, held, writes=division.writes(held))
 
-        with holdings.meeting("sharded_state_dict()"):
+        with holdings.meeting(_CALL):
+            team = Team(holdings.sharded, _CALL).widen()
+            division = _divide(holdings, team)
             team.each(collect)
-        return {"state": states, "param_groups": groups}
+            merged = _merge(groups, team) if _is_pipeline(holdings, team) else [group for _, group in groups]
+        return {"state": states, "param_groups": merged}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        holdings, team = Holdings(self._model, self._optimizer), Team(self._model, "dcp.load()")
-        saved = iter(state_dict["param_groups"])
-        groups = [[next(saved) for _ in each.groups] for each in holdings.optimizers]
+        holdings, saved = Holdings(self._model, self._optimizer), state_dict["param_groups"]
+        groups: list[list[dict[str, Any]]] = []
 
-        def check() -> None:
-            for each, own in zip(holdings.optimizers, groups, strict=True):
-                for index, (group, members) in enumerate(zip(own, each.groups, strict=True)):
+        def match() -> None:
+            in_turn = iter(saved)
+            for each in holdings.optimizers:
+                groups.append([])
+                for index, (own, members) in enumerate(zip(each.optimizer.param_groups, each.groups, strict=True)):
+                    names = [held.name for held in members]
+                    if _is_pipeline(holdings, team):
+                        group = next((group for group in saved if {*names} & {*group["params"]}), {**own, "params": []})
+                        group = {**group, "params": [name for name in group["params"] if name in {*names}]}
+                    else:
+                        group = next(in_turn)
                     prefix = f"In group {index} of the {each.kind}, the checkpoint differs:"
-                    require_same(group["params"], [held.name for held in members], prefix, "the optimizer")
+                    require_same(group["params"], names, prefix, "the optimizer")
+                    groups[-1].append(group)
 
         with holdings.meeting("dcp.load()"):
-            team.each(check)
+            team = Team(holdings.sharded, "dcp.load()").widen()
+            team.each(match)
             for each, own in zip(holdings.optimizers, groups, strict=True):
                 states = {held: map_tree(state_dict["state"].get(held.name, {}), _filled) for held in each.parameters}
                 each.put({"state": {}, "param_groups": own}, states)
 
 
-def _state(each: HeldOptimizer, group: dict[str, Any], held: Held, rank: int) -> State:
+def _divide(holdings: Holdings, team: Team) -> Division:
+    """The format has one tensor for each name, and a rank can offer it only one."""
+    division, firsts = Division(holdings, team).settle(), _firsts(holdings.weights)
+
+    def check() -> None:
+        for name in division.unshared:
+            raise CheckpointError(f"{name} is not sharded, and differs among the ranks. Use zeroshard.save for it.")
+        for held in holdings.weights:
+            if firsts[held.name] is not held and held.kind != "buffer":
+                raise CheckpointError(f"Two stage modules of one rank each have a {held.name}. Use zeroshard.save.")
+
+    team.each(check)
+    return division
+
+
+def _firsts(weights: list[Held]) -> dict[str, Held]:
+    firsts: dict[str, Held] = {}
+    for held in weights:
+        firsts.setdefault(held.name, held)
+    return firsts
+
+
+def _is_pipeline(holdings: Holdings, team: Team) -> bool:
+    return len(team.stages) > 1 or len(holdings.modules) > 1
+
+
+def _merge(groups: list[tuple[str, dict[str, Any]]], team: Team) -> list[dict[str, Any]]:
+    """The groups of all stage modules' optimizers, as those of one optimizer of each class for the whole model."""
+    found = team.each_leader(lambda: [[key, group["params"], repr(comparable(group))] for key, group in groups])
+    names: dict[str, dict[str, None]] = {}
+    settings: dict[str, str] = {}
+    for key, listed, theirs in (group for own in found.values() for group in own):
+        names.setdefault(key, {}).update(dict.fromkeys(listed))
+        if listed and settings.setdefault(key, theirs) != theirs:
+            raise CheckpointError(f"The stage modules have different settings in {key}. Use zeroshard.save for them.")
+    own = {key: group for key, group in groups if group["params"] or key not in settings}
+    return [{**own.get(key, {}), "params": list(listed)} for key, listed in names.items()]
+
+
+def _state(each: HeldOptimizer, group: dict[str, Any], held: Held, *, writes: bool) -> State:
     """`dcp.load` fills only what is listed, so a parameter that is yet to be stepped lists the state it will have."""
-    writes = held.is_written_by(rank)
     if not (state := each.state_of(held)) and held.kind == "trainable":
         state = _blank_state(each, group, held)
         writes = writes and each.kind in _START_AT_ZERO and not group.get("dampening")
@@ -147,7 +204,7 @@ def _state(each: HeldOptimizer, group: dict[str, Any], held: Held, rank: int) ->
             )
         if not isinstance(value, Tensor):
             return value
-        return _Piece.of(held if value.shape == held.piece_shape else None, value, writes=writes, reads=True)
+        return _Piece.of(held if value.shape == held.region.shape else None, value, writes=writes, reads=True)
 
     return dict(map_tree(state, offer))
 
@@ -162,7 +219,7 @@ def _blank_state(each: HeldOptimizer, group: dict[str, Any], held: Held) -> Stat
     cls: Any = type(each.optimizer)
     blanks = {}
     for key, tried in _tried_state(cls, flags, len(held.shape)).items():
-        shape = [size if trial > 1 else 1 for size, trial in zip(held.piece_shape, tried.shape, strict=False)]
+        shape = [size if trial > 1 else 1 for size, trial in zip(held.region.shape, tried.shape, strict=False)]
         dtype = held.dtype if tried.dtype == torch.float16 else tried.dtype
         blanks[key] = torch.zeros((), dtype=dtype, device="cpu").expand(shape)
     return blanks
@@ -195,7 +252,7 @@ class _InMemory(Unread):
 
 
 class _Piece(Tensor):
-    """A range of a flattened tensor, as the boxes that torch.distributed.checkpoint asks for.
+    """A region of a tensor, as the boxes that torch.distributed.checkpoint asks for.
 
     It is a tensor, with the whole shape, only because `dcp.load` drops objects of other classes.
     """
@@ -210,10 +267,10 @@ class _Piece(Tensor):
     @classmethod
     def of(cls, held: Held | None, values: Tensor, *, writes: bool, reads: bool) -> "_Piece":
         """`values` are the rank's piece of a tensor that is cut like `held`, or else all of a tensor."""
-        shape, (start, stop) = (held.shape, held.span) if held else (tuple(values.shape), (0, values.numel()))
+        shape, region = (held.shape, held.region) if held else (tuple(values.shape), Region.whole(values.shape))
         piece = torch.empty((), dtype=values.dtype, device="cpu").expand(shape).as_subclass(cls)
-        boxes = list(boxes_of(shape, start, stop)) if all(shape) else [Box((0,) * len(shape), shape)]
-        piece._boxes = {box.offsets: (box, box.extent(shape)[0] - start) for box in boxes}
+        boxes = region.boxes() if all(shape) else [(Box.whole(shape), 0)]
+        piece._boxes = {box.offsets: (box, start) for box, start in boxes}
         piece.values, piece.loaded = values.detach(), None
         piece._writes, piece._reads, piece._loading = writes, reads, False
         return piece

@@ -7,24 +7,23 @@ import torch
 
 from zeroshard._checkpoint.holdings import Held, HeldOptimizer
 from zeroshard._checkpoint.optimizers import State
+from zeroshard._checkpoint.regions import Region, rearranged
 from zeroshard._checkpoint.tensors import Joined, Unread
 from zeroshard._checkpoint.trees import Wrapper, map_tree
 from zeroshard._errors import CheckpointError
-from zeroshard._plan import shape_of_piece
 
 
 @dataclass(frozen=True)
 class SavedPiece:
-    """The state that was saved for a range of a flattened parameter."""
+    """The state that was saved for a region of a parameter."""
 
     state: State
-    start: int
-    stop: int
+    region: Region
 
 
 def fit_state(pieces: list[SavedPiece], held: Held, optimizer: HeldOptimizer, saved_dtype: torch.dtype) -> State:
     """`pieces` are those that overlap the rank's own, and `saved_dtype` is the parameter's in the checkpoint."""
-    if len(pieces) == 1 and (pieces[0].start, pieces[0].stop) == held.span:
+    if len(pieces) == 1 and pieces[0].region == held.region:
         state = map_tree(pieces[0].state, _found)
     else:
         state = _recut([piece.state for piece in pieces], pieces, held, "state")
@@ -33,7 +32,7 @@ def fit_state(pieces: list[SavedPiece], held: Held, optimizer: HeldOptimizer, sa
         """State follows its parameter to another dtype, unless the optimizer chose a dtype of its own for it."""
         if not (isinstance(value, Unread) and value.dtype.is_floating_point and held.dtype.is_floating_point):
             return value
-        elementwise = value.shape == held.piece_shape
+        elementwise = value.shape == held.region.shape
         follows = elementwise or value.shape if optimizer.is_stock else elementwise and value.dtype == saved_dtype
         return value.to(held.dtype) if follows and value.dtype != held.dtype else value
 
@@ -52,17 +51,16 @@ def _found(value: Any) -> Any:
 
 def _recut(values: list[Any], pieces: list[SavedPiece], held: Held, where: str) -> Any:
     """A tensor with its piece's shape is cut like the parameter. Numbers are alike for all pieces."""
-    first, (start, stop) = values[0], held.span
+    first = values[0]
     if isinstance(first, dict | list | tuple):
         keys = list(first) if isinstance(first, dict) else range(len(first))
         if any(len(value) != len(first) for value in values):
             raise CheckpointError(f"The ranks that saved the optimizer's {where} of {held.name} disagree about it.")
         items = {key: _recut([value[key] for value in values], pieces, held, f"{where}[{key!r}]") for key in keys}
         return type(first)(items if isinstance(first, dict) else items.values())
-    pairs = list(zip(values, pieces, strict=True))
-    if all(isinstance(v, Unread) and v.shape == shape_of_piece(held.shape, p.stop - p.start) for v, p in pairs):
-        parts = [v.cut(max(start, p.start) - p.start, min(stop, p.stop) - p.start) for v, p in pairs]
-        return Joined.of(parts, held.piece_shape)
+    pairs = [(piece.region, value) for piece, value in zip(pieces, values, strict=True)]
+    if all(isinstance(value, Unread) and value.shape == region.shape for region, value in pairs):
+        return Joined.of([rearranged(pairs, held.region)], held.region.shape)
 
     def shared(value: Any) -> Any:
         if isinstance(value, Wrapper) or (isinstance(value, Unread) and value.numel > 1):

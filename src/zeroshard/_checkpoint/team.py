@@ -1,13 +1,19 @@
-"""The ranks of one save, load or export, and how a failure on one becomes the same error on all."""
+"""The ranks of one save, load or export, and how a failure on one becomes the same error on all.
+
+They are those that the model is sharded over, and their partners along the other dimensions of its mesh and along its
+pipeline. Those of a model's own session talk through its coordinator. The first rank of each session speaks for it to
+the other sessions, through the stores of those dimensions' groups, so nothing is launched on a device.
+"""
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch.distributed as dist
 
-from zeroshard._engine import sharded_in, sharded_of
+from zeroshard._engine import Sharded
 from zeroshard._errors import CheckpointError, RankError
 from zeroshard._torch_private import store_of
 
@@ -17,19 +23,66 @@ _Report = list[Any]  # the text of a failure or None, and a result
 
 
 class Team:
-    """Talks through the coordinator, so it is for the user's thread. Without a sharded model it is one process."""
+    """For the user's thread. Without a sharded model it is one process. Ranks are numbered within the team.
 
-    def __init__(self, model: nn.Module | None, call: str) -> None:
-        engine = sharded_of(model).engine if model is not None and sharded_in(model) else None
+    A *stage* here is a pipeline's: the ranks that hold the same modules. It is known by its first rank, its *leader*.
+    """
+
+    def __init__(self, models: Sequence[Sharded], call: str) -> None:
+        """Only the ranks of the models' session, until `widen`."""
+        engine = models[0].engine if models else None
+        self._models, self._call = models, call
         self._session = engine.session if engine else None
         self._timeout = engine.policy.timeout if engine else 0.0
-        self._call = call
-        self.rank, self.size = (engine.session.rank, engine.session.size) if engine else (0, 1)
+        self._axes: list[dist.ProcessGroup] = []
+        self.rank, self._names = (engine.session.rank, [*engine.session.names]) if engine else (0, [0])
+        self.leaders = [0] * self.size  # of each rank's stage
+        self.sessions = [0] * self.size  # the first rank of each rank's session
+        self.own_session = list(range(self.size))  # its ranks, in its own order
 
     @property
-    def identity(self) -> object:
-        """The same object for all teams of the same ranks."""
-        return self._session
+    def size(self) -> int:
+        return len(self._names)
+
+    @property
+    def leader(self) -> int:
+        return self.leaders[self.rank]
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == self.leader
+
+    @property
+    def stages(self) -> list[int]:
+        return sorted(set(self.leaders))
+
+    def widen(self, folder: Path | None = None) -> "Team":
+        """Inside a meeting: take in the other sessions. Stages that each name a folder of their own stay apart."""
+        axes = _axes_of(self._models)
+        if self._session is None or not axes:
+            return self
+        self._axes, own = list(axes), self._session.names
+        stage = [group.rank() for group, cuts_tensors in axes.items() if not cuts_tensors]
+        found = list(self._across_sessions({str(own[0]): [own, stage, str(folder)]}).values())
+        if len(folders := {path for _, _, path in found}) > 1:
+            places = {(str(key), path) for _, key, path in found}
+            if not len(places) == len(folders) == len({key for key, _ in places}):
+                raise CheckpointError(
+                    f"All ranks must pass the same folder to {self._call}, or each stage of a pipeline one of its own, "
+                    f"but they have {' and '.join(sorted(folders)[:4])}."
+                )
+            found = [session for session in found if session[1] == stage]
+            self._axes = [group for group, cuts_tensors in axes.items() if cuts_tensors]
+        self._names = sorted(name for names, _, _ in found for name in names)
+        numbers = {name: rank for rank, name in enumerate(self._names)}
+        self.leaders, self.sessions, leaders = [0] * self.size, [0] * self.size, dict[str, int]()
+        for names, key, _ in sorted(found):
+            leader = leaders.setdefault(str(key), numbers[names[0]])
+            for name in names:
+                self.leaders[numbers[name]], self.sessions[numbers[name]] = leader, numbers[names[0]]
+        self.own_session = [numbers[name] for name in own]
+        self.rank = self.own_session[self._session.rank]
+        return self
 
     def each(self, action: Callable[[], Any]) -> list[Any]:
         """Run `action` on every rank, and return the results, which JSON must be able to hold."""
@@ -42,7 +95,7 @@ class Team:
         except CheckpointError as error:
             cause, report = error, [str(error), None]
         except Exception as error:
-            where = f" on rank {self._session.names[self.rank]}" if self._session and self.size > 1 else ""
+            where = f" on rank {self._names[self.rank]}" if self.size > 1 else ""
             cause, report = error, [f"{self._call} failed{where} with {type(error).__name__}: {error}", None]
         reports = self._trade(report) if self.size > 1 else [report]
         for failure, _ in reports:
@@ -54,20 +107,78 @@ class Team:
         """Run `action` on rank 0 while the others wait. All get its result."""
         return self.each(action if self.rank == 0 else lambda: None)[0]
 
+    def each_leader(self, action: Callable[[], Any]) -> dict[int, Any]:
+        """Run `action` on the first rank of each stage. All get the results."""
+        results = self.each(action if self.leads else lambda: None)
+        return {leader: results[leader] for leader in self.stages}
+
+    def in_stage(self, results: list[Any]) -> list[Any]:
+        """Of a result for each rank, those of this rank's stage."""
+        return [result for result, leader in zip(results, self.leaders, strict=True) if leader == self.leader]
+
     def _trade(self, report: _Report) -> list[_Report]:
         assert self._session is not None
-        return self._session.meet(self._call, report, timeout=self._timeout)
+        reports = self._session.meet(self._call, report, timeout=self._timeout)
+        if not self._axes:
+            return reports
+        by_name = self._across_sessions(dict(zip(map(str, self._session.names), reports, strict=True)))
+        return [by_name[str(name)] for name in self._names]
+
+    def _across_sessions(self, known: dict[str, Any]) -> dict[str, Any]:
+        """The union of what the sessions know. They form a grid, so it is enough to go along each axis once."""
+        assert self._session is not None
+        report: _Report | None = None
+        if self._session.rank == 0:
+            try:
+                for group in self._axes:
+                    known = {key: value for theirs in self._along(group, known) for key, value in theirs.items()}
+                report = [None, known]
+            except RankError as error:
+                report = [str(error), None]
+        failure, union = self._session.meet(self._call, report, timeout=self._timeout * (len(self._axes) + 1))[0]
+        if failure is not None:
+            raise RankError(failure)
+        return dict(union)
+
+    def _along(self, group: dist.ProcessGroup, value: Any) -> list[Any]:
+        store, own, deadline = store_of(group), group.rank(), time.monotonic() + self._timeout
+        turn, values = store.add(f"zeroshard/team/turns/{own}", 1), []
+        store.set(f"zeroshard/team/{turn}/{own}", json.dumps([self._call, value]))
+        for rank, name in enumerate(dist.get_process_group_ranks(group)):
+            if not self._arrives(store, key := f"zeroshard/team/{turn}/{rank}", deadline):
+                raise RankError(
+                    f"Rank {name} has not done its part of {self._call} within {self._timeout:.0f} s. All ranks of the "
+                    "model's mesh and pipeline must call it. If it is only slow, raise overlap.sync_timeout_secs."
+                )
+            call, theirs = json.loads(store.get(key))
+            if call != self._call:
+                raise RankError(f"Rank {name} is in {call}, but rank {dist.get_rank()} in {self._call}.")
+            values.append(theirs)
+        store.delete_key(f"zeroshard/team/{turn - 1}/{own}")  # all have read it, or they had not come to this turn
+        return values
+
+    def _arrives(self, store: Any, key: str, deadline: float) -> bool:
+        """It polls, since a blocking wait would hold the store's one connection against other threads."""
+        assert self._session is not None
+        start = time.monotonic()
+        while not store.check([key]):
+            if (failure := self._session.failure) is not None:
+                raise RankError(failure)
+            if (now := time.monotonic()) > deadline:
+                return False
+            time.sleep(min((now - start) / 2, _POLL_SECS))
+        return True
 
 
 class BackgroundTeam(Team):
-    """Talks through the process group's store, which any thread may use. Only rank 0 gets the results."""
+    """Talks only through a store, which any thread may use. Only rank 0 gets the results."""
 
-    def __init__(self, model: nn.Module, call: str, token: str) -> None:
-        super().__init__(model, call)
+    def __init__(self, team: Team, token: str) -> None:
+        vars(self).update(vars(team), _models=())
         self._token = token
         self._round = 0
-        if self._session is not None:
-            self._store = store_of(sharded_of(model).engine.transfers.group)
+        if team._models:
+            self._store = store_of(dist.group.WORLD if team._axes else team._models[0].engine.transfers.group)
 
     def _trade(self, report: _Report) -> list[_Report]:
         self._round += 1
@@ -83,15 +194,22 @@ class BackgroundTeam(Team):
         return reports
 
     def _take(self, key: str, sender: int, deadline: float) -> _Report:
-        """It polls, since a blocking wait would hold the store's one connection against the user's thread."""
-        assert self._session is not None
-        while not self._store.check([key]):
-            if (failure := self._session.failure) is not None:
-                raise RankError(failure)
-            if time.monotonic() > deadline:
-                late = f"Rank {self._session.names[sender]} has not done its part of {self._call} in time."
-                return [f"{late} If the disk is that slow, raise overlap.sync_timeout_secs.", None]
-            time.sleep(_POLL_SECS)
+        if not self._arrives(self._store, key, deadline):
+            late = f"Rank {self._names[sender]} has not done its part of {self._call} in time."
+            return [f"{late} If the disk is that slow, raise overlap.sync_timeout_secs.", None]
         report: _Report = json.loads(self._store.get(key))
         self._store.delete_key(key)
         return report
+
+
+def _axes_of(models: Sequence[Sharded]) -> dict[dist.ProcessGroup, bool]:
+    """The groups that lead to other sessions, and whether DTensors lie across each."""
+    places = (getattr(binding, "place", None) for sharded in models for binding in sharded.bindings)
+    meshes = [set(mesh.mesh.flatten().tolist()) for mesh in {place.mesh for place in places if place is not None}]
+    groups: dict[frozenset[int], dist.ProcessGroup] = {}
+    for group in (
+        group for sharded in models for group in (*getattr(sharded, "partners", ()), sharded.pipeline) if group
+    ):
+        if not (ranks := frozenset(dist.get_process_group_ranks(group))) <= {*models[0].engine.names}:
+            groups.setdefault(ranks, group)
+    return {group: any(ranks <= mesh for mesh in meshes) for ranks, group in groups.items()}

@@ -9,7 +9,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import xxhash
 from torch import Tensor
 
-from zeroshard._checkpoint.boxes import Box, boxes_of, cover_once, strides_of
+from zeroshard._checkpoint.boxes import Box, cover_once
 from zeroshard._checkpoint.files import Advance, OpenFiles, naming, understanding
 from zeroshard._checkpoint.holdings import clean_name
 from zeroshard._checkpoint.manifest import Role
@@ -26,6 +26,7 @@ from zeroshard._checkpoint.peers.archives import Archive
 from zeroshard._checkpoint.peers.peer import PeerReader, SavedGroup
 from zeroshard._checkpoint.peers.pickles import LARGEST_PICKLE, plain_values, unpickle
 from zeroshard._checkpoint.reader import Check, Entry, Kind, some
+from zeroshard._checkpoint.regions import Tiled
 from zeroshard._checkpoint.tensors import Joined, Unread, name_of
 from zeroshard._checkpoint.trees import DEEPEST, read_tree
 from zeroshard._errors import CheckpointError
@@ -37,7 +38,6 @@ _ACCELERATE_MODEL = "pytorch_model_fsdp_0"
 _ACCELERATE_OPTIMIZER = re.compile(r"optimizer_[0-9]+")
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state", "model_state_dict")
 _EXTRA_STATE = "_extra_state"
-_ELEMENTS_AT_ONCE = 1 << 22
 _CLASSES = "Metadata MetadataIndex StorageMeta BytesStorageMetadata ChunkStorageMetadata TensorStorageMetadata"
 _RECORDS = {
     *(f"torch.distributed.checkpoint.metadata.{name}" for name in _CLASSES.split()),
@@ -69,6 +69,8 @@ class _Part:
 
 @dataclass(frozen=True, eq=False)
 class _Tiled(Unread):
+    """A tensor whose archives are opened only when a range of it is asked for."""
+
     tiles: Mapping[Box, _Part]
 
     def cut(self, start: int, stop: int) -> Unread:
@@ -81,23 +83,10 @@ class _Tiled(Unread):
                     f"{part.files.folder / part.name} does not hold the tensors that {_METADATA} lists. Is it of "
                     "another save?"
                 )
-        return Joined(self.dtype, (stop - start,), [(replace(self, tiles=needed), start, stop)])
+        return Tiled(self.dtype, self.shape, {box: part.contents for box, part in needed.items()}).cut(start, stop)
 
     def read_into(self, out: Tensor, start: int = 0) -> None:
-        for first in range(start, stop := start + out.numel(), _ELEMENTS_AT_ONCE):
-            for box in boxes_of(self.shape, first, min(first + _ELEMENTS_AT_ONCE, stop)):
-                self._read_box(box, out.narrow(0, box.extent(self.shape)[0] - start, box.numel))
-
-    def _read_box(self, box: Box, out: Tensor) -> None:
-        for tile, part in self.tiles.items():
-            if (shared := box.overlap(tile)).numel:
-                first, last = shared.within(tile).extent(tile.sizes)
-                if shared == box and last - first == box.numel:
-                    part.contents.read_into(out, first)
-                    continue
-                values = part.contents.cut(first, last).read().as_strided(shared.sizes, strides_of(tile.sizes))
-                inside = shared.within(box)
-                out.view(box.sizes)[tuple(map(slice, inside.offsets, inside.ends))].copy_(values)
+        self.cut(start, start + out.numel()).read_into(out)
 
 
 _Leaf = _Tiled | _Part
@@ -161,10 +150,10 @@ class DcpReader(PeerReader):
     def others(self) -> dict[str, Any]:
         return dict(read_tree(self._nest({k: leaf for k, leaf in self._model.items() if k[0] not in self.by_name})))
 
-    def extra(self, rank: int, ranks: int) -> Any:
+    def extra(self) -> Any:
         """All else that was saved, but for sharded tensors: they may be as large as the model, as its average is."""
         sharded = {keys for keys, leaf in self._extra.items() if isinstance(leaf, _Tiled) and len(leaf.tiles) > 1}
-        if sharded and rank == 0:
+        if sharded and self.seat.rank == 0:
             _log.warning("Not loading %s of %s.", some(sorted(".".join(map(str, k)) for k in sharded)), self.folder)
         return read_tree(self._nest({k: leaf for k, leaf in self._extra.items() if k not in sharded})) or None
 

@@ -121,7 +121,8 @@ class DeepSpeedReader(PeerReader):
     def others(self) -> dict[str, Any]:
         return dict(self._values({name: value for name, value in self._module.items() if self._is_other(name)}))
 
-    def extra(self, rank: int, ranks: int) -> Any:
+    def extra(self) -> Any:
+        rank, ranks = self.seat.rank, self.seat.ranks
         model = self._load(self._model_files[rank]) if ranks == len(self._model_files) and rank else self._model
         extra = {key: value for key, value in model.items() if key not in _INTERNAL}
         with understanding(self.folder):

@@ -8,6 +8,7 @@ from zeroshard._checkpoint.files import understanding
 from zeroshard._checkpoint.holdings import Held, HeldOptimizer
 from zeroshard._checkpoint.optimizers import State
 from zeroshard._checkpoint.reader import Reader, some
+from zeroshard._checkpoint.regions import Region
 from zeroshard._checkpoint.states import SavedPiece, fit_state
 from zeroshard._checkpoint.tensors import DTYPES, Unread
 from zeroshard._errors import CheckpointError
@@ -80,7 +81,8 @@ class PeerReader(Reader):
                 raise CheckpointError(f"The parameter groups have {sizes} parameters, but {theirs} in {self.folder}.")
             return dict(zip(given, saved, strict=True))
         by_name = {name: held for held in given for name in held.names}
-        if surplus := [str(key) for _, key in saved if key not in by_name and self._state(key)]:
+        held_anywhere = {*by_name, *(self.seat.stepped or ())}
+        if surplus := [str(key) for _, key in saved if key not in held_anywhere and self._state(key)]:
             raise CheckpointError(f"{self.folder} has optimizer state for {some(surplus)}, which no optimizer holds.")
         places = {by_name[key]: (group, key) for group, key in saved if key in by_name}
         if lacking := [held.name for held in given if held not in places and held.kind == "trainable" and held.numel]:
@@ -118,7 +120,8 @@ class PeerReader(Reader):
                 raise CheckpointError(
                     f"The {name!r} of {held.name} has shape {[*value.shape]} in {self.folder}, not {[*held.shape]}."
                 )
-        return fit_state([SavedPiece(state, 0, held.numel)], held, each, DTYPES[self.by_name[held.name].dtype])
+        dtype = DTYPES[self.by_name[held.name].dtype]
+        return fit_state([SavedPiece(state, Region.whole(held.shape))], held, each, dtype)
 
 
 def _loaded(group: SavedGroup) -> dict[str, Any]:
