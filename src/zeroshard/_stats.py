@@ -1,5 +1,6 @@
 """What one rank holds, counted from its tensors."""
 
+import copy
 import dataclasses
 import sys
 import weakref
@@ -149,11 +150,12 @@ def stats(model: nn.Module) -> ZeroStats:
         + engine.transfers.broadcast_bytes,
         wait_secs=engine.session.waited - sharded.waited_before,
         unused_parameters=sharded.unused,
-        peak_bytes=_peak_bytes(engine.device.where),
+        peak_bytes=max(_peak_bytes(engine.device.where), sharded.manager.earlier_peak),
         gather_wait_secs=waits[Cause.GATHERS],
         reduce_wait_secs=waits[Cause.REDUCTIONS],
         offload_wait_secs=waits[Cause.OFFLOAD],
         rank_wait_secs=waits[Cause.RANKS],
+        chosen_settings=copy.deepcopy(sharded.manager.chosen),
     )
 
 

@@ -12,6 +12,7 @@ def install():
     _library.impl("_thnn_fused_lstm_cell_backward_impl", _lstm_cell_backward, "PrivateUse1")
     _library.impl("_thnn_fused_gru_cell", _gru_cell, "PrivateUse1")
     _library.impl("_thnn_fused_gru_cell_backward", _gru_cell_backward, "PrivateUse1")
+    _library.impl("silu_backward", _silu_backward, "PrivateUse1")
     with warnings.catch_warnings(action="ignore"):  # it takes the place of the CPU's kernel
         _library.impl("histc", _histc, "PrivateUse1")
 
@@ -20,6 +21,11 @@ def _histc(values, bins=100, min=0, max=0):
     """CUDA's takes integers, and mixtures of experts count their tokens with it."""
     wide = values if values.is_floating_point() else values.double()
     return torch.histc(wide, bins, min, max, out=wide.new_empty(bins)).to(values.dtype)
+
+
+def _silu_backward(grad, x):
+    """CUDA's is one kernel. PyTorch's formula for other devices takes several temporaries."""
+    return torch.ops.aten.silu_backward.grad_input(grad, x, grad_input=grad.new_empty(0))
 
 
 def _biased(gates, bias):

@@ -11,7 +11,6 @@ _PARTS = {
     "param_bytes": "Weights",
     "grad_bytes": "Gradients",
     "optimizer_bytes": "Optimizer",
-    "buffer_bytes": "Buffers",
 }
 
 
@@ -29,8 +28,11 @@ def plot(report: dict[str, Any], path: str) -> None:
     figure = Figure(figsize=(9, 4), dpi=150, layout="constrained")
     axes = figure.subplots()
     left = [0.0] * len(rows)
-    for key, label in _PARTS.items():
-        widths = [row[key] / 2**30 for row in rows]
+    parts = {label: [row[key] for row in rows] for key, label in _PARTS.items()}
+    rest = "Activations and buffers" if report["sequence_length"] else "Buffers"
+    parts[rest] = [max(row["needed_bytes"] - row["state_bytes"], 0) for row in rows]
+    for label, sizes in parts.items():
+        widths = [nbytes / 2**30 for nbytes in sizes]
         bars = axes.barh([row["name"] for row in rows], widths, left=left, label=label)
         left = [start + width for start, width in zip(left, widths, strict=True)]
     axes.bar_label(bars, [f"{total:,.3g}" if total < 100 else f"{total:,.0f}" for total in left], padding=3)

@@ -67,27 +67,27 @@ class _Quantised(nn.Module):
         self.out_features = outputs
 
     def forward(self, x: Tensor) -> Tensor:
-        return packed_linear(x, self.weight, self.bias, self.out_features)
+        return packed_forward(self, [], x)
 
 
-def packed_linear(x: Tensor, packed: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
-    """As bitsandbytes computes it: the weight is unpacked for each product, and only the packed one is saved."""
-    result: Tensor = _PackedProduct.apply(x, packed, outputs)  # type: ignore[no-untyped-call]
-    return result if bias is None else result.add_(bias)
+def packed_forward(layer: Any, scales: list[Tensor], x: Tensor) -> Tensor:
+    """As bitsandbytes' layers: the weight is unpacked for each product, and only the packed one is saved."""
+    result: Tensor = _PackedProduct.apply(x, layer.out_features, layer.weight, *scales)  # type: ignore[no-untyped-call]
+    return result if layer.bias is None else result.add_(layer.bias)
 
 
 class _PackedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, packed: Tensor, outputs: int) -> Tensor:
-        context.save_for_backward(packed)
-        context.inputs = x.shape[-1]
-        return _product(x, packed, outputs)
+    def forward(context: Any, x: Tensor, outputs: int, *parts: Tensor) -> Tensor:
+        context.parts, context.inputs = parts, x.shape[-1]
+        return _product(x, parts, outputs)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return _product(gradient, context.saved_tensors[0], context.inputs), None, None
+        return _product(gradient, context.parts, context.inputs), None, *(None for _ in context.parts)
 
 
-def _product(x: Tensor, packed: Tensor, columns: int) -> Tensor:
-    unpacked = packed.new_empty(x.shape[-1], columns, dtype=x.dtype)
-    return unpacked.new_empty(*x.shape[:-1], columns)
+def _product(x: Tensor, parts: tuple[Tensor, ...], columns: int) -> Tensor:
+    for part in parts:
+        part.new_empty(0)  # so that it is seen to be read
+    return x @ x.new_empty(x.shape[-1], columns)

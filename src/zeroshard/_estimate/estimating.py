@@ -20,6 +20,7 @@ from zeroshard._estimate.estimator import Estimate, Estimator
 from zeroshard._estimate.holdings import Probe
 from zeroshard._estimate.trace import copy_without_values, shapes_only
 from zeroshard._plan import Kept, Scope, Selection
+from zeroshard._plan.packed import is_packed
 
 _MOST = 1 << 20  # ranks, rows of a batch, and so on
 _LONGEST_SEQUENCE = 1 << 24
@@ -67,6 +68,8 @@ def estimate(
         raise ConfigError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     _check_count("world_size", world_size)
     _check_count("accumulation_steps", accumulation_steps)
+    if config.memory_budget is not None:
+        raise ConfigError("memory_budget: chooses as training runs. Pass device_memory= to learn what would fit.")
     limit = None if device_memory is None else _memory(device_memory)
     if lora_rank is not None or weight_bits is not None:
         model, units, keep_fp32 = adapted(model, lora_rank, weight_bits, units, keep_fp32)
@@ -88,6 +91,10 @@ def adapted(model: nn.Module, lora_rank: int | None, weight_bits: int | None, *s
         _check_count("lora_rank", lora_rank)
     if weight_bits is not None and (type(weight_bits) is not int or weight_bits not in (4, 8)):
         raise ConfigError(f"weight_bits: should be 4 or 8; got {show(weight_bits)}.")
+    if any(map(is_packed, model.parameters())):
+        raise ConfigError(
+            "The model is quantised already, so add its adapters too, in place of lora_rank or weight_bits."
+        )
     twins = {id(parameter): shapes_only(parameter, parameter.dtype) for parameter in model.parameters()}
     copies = copy_without_values((model, *map(_reusable, selections)), twins)
     adapt(copies[0], lora_rank, weight_bits)
@@ -112,7 +119,7 @@ def _fastest(estimator: Estimator, config: Config, limit: int) -> dict[str, Any]
     for remedy in estimator.remedies():
         try:
             candidate = resolve(None, settings := merged(remedy, given))
-        except ConfigError:  # the user offloads parameters, which needs a later stage
+        except ConfigError:  # it contradicts a setting of the user's
             continue
         if estimator.under(candidate).needed_bytes <= limit:
             return settings

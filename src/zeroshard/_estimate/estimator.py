@@ -11,11 +11,11 @@ from torch import nn
 
 from zeroshard._config import Config
 from zeroshard._engine.device import pinned_blocks
-from zeroshard._engine.state import Policy, offloaded_sizes
+from zeroshard._engine.state.policy import Policy, offloaded_sizes, offloads
 from zeroshard._estimate.batches import Loss
-from zeroshard._estimate.holdings import Probe, step_bytes, transfer_bytes, unit_bytes
+from zeroshard._estimate.holdings import Probe, fingerprint_bytes, step_bytes, transfer_bytes, unit_bytes
 from zeroshard._estimate.replay import Setup, activation_bytes, passes_peak
-from zeroshard._estimate.trace import Event, trace, what_shapes_a_trace
+from zeroshard._estimate.trace import Trace, trace, what_shapes_a_trace
 from zeroshard._plan import Kept, Plan, Selection, make_plan, shard_group_size
 
 
@@ -31,6 +31,8 @@ class Estimate:
     offloaded_bytes: int
     activation_bytes: int | None = None
     """The most that a batch's activations, and their gradients, take on the device. None without a batch."""
+    offloaded_activation_bytes: int | None = None
+    """Those that wait in host memory, beside `offloaded_bytes`."""
     peak_bytes: int | None = None
     """The most that is on the device at one time in a step. None without a batch."""
     fits: bool | None = None
@@ -70,7 +72,7 @@ class Estimator:
     keep_fp32: Kept | None = None
     loss: Loss | None = None
     accumulating: bool = False
-    _traces: dict[Any, list[Event]] = field(default_factory=dict)
+    _traces: dict[Any, Trace] = field(default_factory=dict)
 
     def under(self, config: Config) -> Estimate:
         ranks, probe = shard_group_size(config, self.world_size), self.probe
@@ -88,12 +90,17 @@ class Estimator:
             return found
         if (key := what_shapes_a_trace(config)) not in self._traces:
             self._traces[key] = trace(self.model, plan, config, self.loss, training=probe is not None)
-        setup = Setup(plan.layouts, Policy.of(config), ranks, ranks < self.world_size, self.accumulating)
-        above = passes_peak(self._traces[key], setup)
+        setup = Setup(plan.layouts, config, probe is not None, ranks < self.world_size, self.accumulating)
+        above = passes_peak((traced := self._traces[key]).events, setup)
         if probe is not None:
-            above = max(above, step_bytes(plan.layouts, rank, config, probe))
-        activations, peak = activation_bytes(self._traces[key]), found.state_bytes + buffers + above
-        return dataclasses.replace(found, activation_bytes=activations, peak_bytes=peak)
+            table, product = fingerprint_bytes(plan.layouts, rank, policy := Policy.of(config))
+            above = table + max(above, product, step_bytes(plan.layouts, rank, policy, probe))
+        return dataclasses.replace(
+            found,
+            activation_bytes=activation_bytes(traced.events),
+            offloaded_activation_bytes=traced.host_bytes,
+            peak_bytes=found.state_bytes + buffers + above,
+        )
 
     def remedies(self) -> Iterator[dict[str, Any]]:
         """Settings from the fastest to the most frugal, going by how much each moves or computes again in a step."""
@@ -102,11 +109,13 @@ class Estimator:
         yield from ({"stage": stage, **again} for stage in (1, 2, 3) if again)
         yield from ({"stage": stage, **again, "memory": {"optimizer_offloading": True}} for stage in (1, 2, 3))
         yield {"stage": 3, **again, "memory": {"cpu_offloading": True}}
+        if again:
+            yield {"stage": 3, **again, "memory": {"cpu_offloading": True, "activation_offloading": True}}
 
     def _held(self, plan: Plan, rank: int, config: Config) -> Counter[str]:
         held: Counter[str] = Counter()
-        for layout in plan.layouts:
-            held.update(unit_bytes(layout, rank, config, self.probe))
+        for layout, offload in zip(plan.layouts, offloads(plan.layouts, Policy.of(config)), strict=True):
+            held.update(unit_bytes(layout, rank, config, self.probe, offload))
         if config.memory.offload_dir is None:
             sizes = offloaded_sizes(plan.layouts, rank, Policy.of(config))
             held["offloaded"] += sum(pinned_blocks(sizes)) - sum(sizes)

@@ -4,20 +4,22 @@ import inspect
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zeroshard._config import Config, offloads_optimizer, offloads_parameters
+from zeroshard._config import Config, offloads_parameters
 from zeroshard._config.messages import show
 from zeroshard._engine.runtime import IN_FLIGHT_BYTES
-from zeroshard._engine.state import Residence, shard_dtype
+from zeroshard._engine.runtime.stepper import BATCH_ELEMENTS
+from zeroshard._engine.state.policy import Offload, Policy, offloads, travelling_sizes
 from zeroshard._errors import ConfigError
 from zeroshard._plan import Layout, Scope, find_scope, is_stock, shape_of_piece
 
-_BATCH_ELEMENTS = 1 << 23
+_FINGERPRINT_BYTES = 1 << 22  # of its table, and at most of the product with that
 
 
 class Probe:
@@ -67,29 +69,29 @@ def _probe_shape(ndim: int) -> tuple[int, ...]:
     return tuple(range(2, 2 + ndim))
 
 
-def unit_bytes(layout: Layout, rank: int, config: Config, probe: Probe | None) -> Counter[str]:
-    kind, own = layout.kind, layout.cuts[rank + 1] - layout.cuts[rank]
-    offload = offloads_optimizer(config)
-    held: Counter[str] = Counter()
-    elements = own if config.stage == 3 else layout.size
-    gathers = config.stage == 3 and (len(layout.cuts) > 2 or offloads_parameters(config))
-    residence = Residence.SHARDED if gathers else Residence.WHOLE
-    dtype = shard_dtype(kind, residence, offload == offloads_parameters(config))
-    held["offloaded" if offloads_parameters(config) else "param"] += elements * dtype.itemsize
-    state = own * kind.exact.itemsize * (kind.has_master and dtype != kind.exact)
-    if probe is not None and kind.trainable:
-        if config.stage == 1:
-            held["grad"] += layout.size * kind.gradient.itemsize
-        if config.stage > 1 or offload:
-            held["offloaded" if offload else "grad"] += own * kind.gradient.itemsize
-        for entry in layout.entries:
-            start, stop = layout.owned(entry, rank)
-            if probe.scope == "model":
-                held["optimizer"] += probe.state_bytes(entry.shape, kind.exact)
-            elif stop > start:
-                state += probe.state_bytes(shape_of_piece(entry.shape, stop - start), kind.exact)
-    held["offloaded" if offload else "optimizer"] += state
+def unit_bytes(layout: Layout, rank: int, config: Config, probe: Probe | None, offload: Offload) -> Counter[str]:
+    """Under "param", "grad" and "optimizer" on the device, and "offloaded" off it. With no probe nothing is trained."""
+    kind, trained = layout.kind, probe is not None and layout.kind.trainable
+    whole = config.stage < 3 or (len(layout.cuts) == 2 and not offload.parameters)
+    staying = Offload(not offload.parameters, not offload.optimizer)
+    shard, master, gradient = travelling_sizes(layout, rank, staying, whole=whole)
+    *weights_away, gradient_away = travelling_sizes(layout, rank, offload, whole=whole)
+    held = Counter(param=layout.size * kind.compute.itemsize if whole else shard, optimizer=master)
+    held["offloaded"] = sum(weights_away) + gradient_away * trained
+    if probe is not None and trained:
+        held["grad"] = layout.size * kind.gradient.itemsize if config.stage == 1 else gradient
+        held["offloaded" if offload.optimizer and probe.scope != "model" else "optimizer"] += _state(
+            layout, rank, probe
+        )
     return held
+
+
+def _state(layout: Layout, rank: int, probe: Probe) -> int:
+    total = 0
+    for entry in layout.entries:
+        start, stop = (0, entry.numel) if probe.scope == "model" else layout.owned(entry, rank)
+        total += probe.state_bytes(shape_of_piece(entry.shape, stop - start), layout.kind.exact) if stop > start else 0
+    return total
 
 
 def transfer_bytes(layouts: list[Layout], ranks: int, world_size: int, config: Config, *, training: bool) -> int:
@@ -100,7 +102,8 @@ def transfer_bytes(layouts: list[Layout], ranks: int, world_size: int, config: C
     elif config.stage < 3:  # only a shard on its way to the others
         gathered = [nbytes // ranks for nbytes in gathered[:1]]
     elif config.reshard_after_forward or not training:
-        gathered = gathered[: 1 + config.overlap.enabled]
+        ahead = 1 if config.prefetch_units is None else config.prefetch_units
+        gathered = gathered[: 1 + ahead * config.overlap.enabled + (config.kept_units or 0)]
     trained = [layout for layout in layouts if layout.kind.trainable and training]
     # Stage 1 reduces the gradients where they lie, if they have the dtype for it.
     staged = [layout for layout in trained if config.stage > 1 or layout.kind.gradient != layout.kind.reduce]
@@ -113,20 +116,41 @@ def transfer_bytes(layouts: list[Layout], ranks: int, world_size: int, config: C
     return sum(gathered) + sum(reduced[:1]) + sending + sum(averaged[:across])
 
 
-def step_bytes(layouts: list[Layout], rank: int, config: Config, probe: Probe) -> int:
+def step_bytes(layouts: list[Layout], rank: int, policy: Policy, probe: Probe) -> int:
     """What `optimizer.step()` needs on the device for a while."""
-    trained = [layout for layout in layouts if layout.kind.trainable]
-    if offloads_optimizer(config):
-        return 0
+    trained = [pair for pair in zip(layouts, offloads(layouts, policy), strict=True) if pair[0].kind.trainable]
     if probe.scope == "model":  # whole weights and gradients, and a temporary
-        return 3 * sum(layout.size * layout.kind.exact.itemsize for layout in trained)
-    batch = room = most = 0
-    for layout in trained:
+        return 3 * sum(layout.size * layout.kind.exact.itemsize for layout, _ in trained)
+    batches: list[Counter[str]] = []
+    room = 0
+    for layout, offload in trained:
         kind, own = layout.kind, layout.cuts[rank + 1] - layout.cuts[rank]
-        if probe.in_batches and layout.size > room:
-            batch, room = 0, _BATCH_ELEMENTS
+        if offload.optimizer and not policy.step_on_device:
+            continue
+        if not batches or (probe.in_batches and (layout.size > room or any(offload))):
+            batches.append(Counter())
+            room = 0 if any(offload) else BATCH_ELEMENTS
         room -= layout.size
-        batch += own * kind.exact.itemsize * ((not probe.fused) + (kind.gradient != kind.exact))
-        # After the first step each unit's new state is copied into one block.
-        most = max(most, batch, unit_bytes(layout, rank, config, probe)["optimizer"])
-    return most
+        batch, exact, state = batches[-1], own * kind.exact.itemsize, _state(layout, rank, probe)
+        batch["temporary"] += exact * ((not probe.fused) + (kind.gradient != kind.exact))
+        if offload.optimizer:
+            batch["visiting"] += exact + own * kind.gradient.itemsize + state
+        else:  # after the first step, each unit's new state is copied into one block
+            batch["packed"] = max(batch["packed"], state)
+            batch["visiting"] += exact * (offload.parameters and not kind.has_master)
+    return max(
+        (
+            max(batch["temporary"], batch["packed"]) + batch["visiting"] + following["visiting"]
+            for batch, following in pairwise([*batches, Counter()])
+        ),
+        default=0,
+    )
+
+
+def fingerprint_bytes(layouts: list[Layout], rank: int, policy: Policy) -> tuple[int, int]:
+    """Whole parameters with offloaded master weights are searched for edits: the bytes that stay, and that pass."""
+    apart = [layout for layout, offload in zip(layouts, offloads(layouts, policy), strict=True) if offload.optimizer]
+    words = [(x.cuts[rank + 1] - x.cuts[rank]) * x.kind.compute.itemsize // 2 for x in apart if x.kind.has_master]
+    return (
+        (_FINGERPRINT_BYTES, min(8 * max(words), _FINGERPRINT_BYTES)) if words and policy.whole_parameters else (0, 0)
+    )

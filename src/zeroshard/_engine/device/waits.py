@@ -7,13 +7,14 @@ are read only when someone asks.
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
+_NOTHING = nullcontext()
 _MOST_SPANS = 4096  # a model that only runs forward never ends a step
 
 
@@ -75,39 +76,42 @@ class _Step:
 
 class Waits:
     def __init__(self, where: torch.device) -> None:
-        self._now: Callable[[], Any] = _HostEvent if where.type == "cpu" else lambda: _record(where)
+        self._where, self._on_host = where, where.type == "cpu"
         self._running, self._last = _Step(), _Step()
-        self._waiting = False
+        self._open: tuple[Cause, Any, torch.Stream | None] | None = None  # the wait that has begun
+        self._spare: list[Any] = []  # the events of an earlier step, since making one costs as much as recording it
         self._for_ranks = 0.0
 
-    @contextmanager
-    def waiting(self, cause: Cause) -> Iterator[None]:
-        """Around a wait of the user's computation. One inside another, or on a thread of ours, does not count."""
-        if self._waiting or threading.current_thread().name.startswith("zeroshard-"):
-            yield
-            return
-        start, self._waiting = self._now(), True
-        try:
-            yield
-        finally:
-            self._waiting = False
-        (waits := self._running.waits).append((cause, start, self._now()))
-        if len(waits) % _MOST_SPANS == 0 and waits[len(waits) // 2][2].query():
-            self._running.read(len(waits) // 2)
+    def waiting(self, cause: Cause, stream: torch.Stream | None = None) -> AbstractContextManager[None]:
+        """Around a wait of the user's computation. One inside another, or on a thread of ours, does not count.
 
-    @contextmanager
-    def copying(self, cause: Cause, offloaded: bool) -> Iterator[None]:
+        A caller that knows the compute stream passes it, which is quicker.
+        """
+        if self._open is not None or (stream is None and threading.current_thread().name.startswith("zeroshard-")):
+            return _NOTHING
+        self._open = cause, self._now(stream), stream
+        return self
+
+    def __enter__(self) -> None:
+        """`waiting` has begun it."""
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        begun, self._open, waits = self._open, None, self._running.waits
+        if begun is not None and failure is None:
+            waits.append((begun[0], begun[1], self._now(begun[2])))
+            if len(waits) % _MOST_SPANS == 0 and waits[len(waits) // 2][2].query():
+                self._running.read(len(waits) // 2)
+
+    def copying(self, cause: Cause, offloaded: bool) -> AbstractContextManager[None]:
         """Inside a transfer's job, around its copy of state. If that is `offloaded`, so is a wait for it counted."""
-        start = self._now() if offloaded else None
-        yield
-        if offloaded:
-            self._running.copies.append((cause, start, self._now()))
+        return self._copying(cause) if offloaded else _NOTHING
 
     def begin_step(self, for_ranks: float) -> None:
         """`for_ranks` is the seconds that this process has waited for other ranks in all."""
         self._running, self._for_ranks = _Step(), for_ranks
 
     def end_step(self, for_ranks: float) -> None:
+        self._spare = [event for span in self._last.waits for event in span[1:] if not self._on_host]
         self._last = self._running
         self._last.seconds[Cause.RANKS] = for_ranks - self._for_ranks
         self.begin_step(for_ranks)
@@ -121,8 +125,15 @@ class Waits:
         step.read(len(step.waits))
         return dict(step.seconds)
 
+    @contextmanager
+    def _copying(self, cause: Cause) -> Iterator[None]:
+        start = self._now(None)
+        yield
+        self._running.copies.append((cause, start, self._now(None)))
 
-def _record(where: torch.device) -> torch.Event:
-    event = torch.Event(where, enable_timing=True)
-    event.record(torch.accelerator.current_stream(where.index))
-    return event
+    def _now(self, stream: torch.Stream | None) -> Any:
+        if self._on_host:
+            return _HostEvent()
+        event = self._spare.pop() if self._spare else torch.Event(self._where, enable_timing=True)
+        event.record(stream or torch.accelerator.current_stream(self._where.index))
+        return event
