@@ -25,7 +25,8 @@ class Wire:
         self._group: Any = None
 
     def connect(self, beside: dist.ProcessGroup, store: Any, address: str | None) -> None:
-        """All ranks of `beside` must call it. `address` is one by which the other hosts know this one."""
+        """All ranks of `beside` call it, on a thread of ours. `address` is one by which other hosts know this one."""
+        _stop_preempting()
         try:
             self._group = gloo_group(store, beside.rank(), beside.size(), _NEVER, _devices(beside, address))
         except RuntimeError as error:
@@ -49,13 +50,20 @@ class Wire:
             work.wait()
 
 
+def _stop_preempting() -> None:
+    """For this thread, and gloo's that it starts. Woken on the core of a sender, that spins for the sender's lock."""
+    with suppress(AttributeError, OSError):  # only Linux has it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _devices(beside: dist.ProcessGroup, address: str | None) -> list[Any]:
     """Left alone, gloo goes by the host's name, which often stands for a loopback address."""
     gloo: Any = dist.ProcessGroupGloo
-    if isinstance(backend := backend_of(beside, HOST), gloo):
-        return list(backend.options._devices)  # they work, and each has a thread that wakes every 10 ms
     if names := os.environ.get("GLOO_SOCKET_IFNAME"):
         return [gloo.create_device(interface=name) for name in names.split(",")]
+    if isinstance(backend_of(beside, HOST), gloo):  # the user's group shows that the name works
+        return [gloo.create_default_device()]
     if names := os.environ.get("NCCL_SOCKET_IFNAME"):
         for name in matching_interfaces(names, [name for _, name in socket.if_nameindex()]):
             try:

@@ -136,7 +136,7 @@ class Accelerator(Device):
     def wait(self, work: Work) -> None:
         if work.event is not None:
             compute = torch.accelerator.current_stream(self.where.index)
-            with self.waits.waiting(work.cause):
+            with self.waits.waiting(work.cause, compute):
                 compute.wait_event(work.event)
             if work.origin is not None and work.origin != compute:
                 work.origin.wait_event(work.event)

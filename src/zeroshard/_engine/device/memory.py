@@ -43,7 +43,8 @@ def carve(buffer: Tensor, offset: int, shape: Sequence[int], dtype: torch.dtype 
 def fingerprint(tensor: Tensor) -> Tensor:
     """A number that changes when any bit of the tensor does, computed on the tensor's device."""
     data = tensor.detach().resolve_conj().contiguous().view(-1)
-    words, factors = data.view(torch.int16 if data.itemsize > 1 else torch.int8), _odd_factors(tensor.device)
+    words = data.view(torch.int16 if data.itemsize > 1 else torch.int8)
+    factors = _odd_factors(tensor.device, min(_FINGERPRINT_WORDS, 1 << len(words).bit_length()))
     sums = torch.stack([(chunk * factors[: len(chunk)]).sum() for chunk in words.split(len(factors))])
     return (sums * factors[-len(sums) :]).sum()
 
@@ -53,6 +54,6 @@ def release_constants() -> None:
 
 
 @functools.cache
-def _odd_factors(device: torch.device) -> Tensor:
+def _odd_factors(device: torch.device, count: int) -> Tensor:
     generator = torch.Generator(HOST).manual_seed(0)
-    return (torch.randint(1 << 62, (_FINGERPRINT_WORDS,), generator=generator, device=HOST) | 1).to(device)
+    return (torch.randint(1 << 62, (count,), generator=generator, device=HOST) | 1).to(device)

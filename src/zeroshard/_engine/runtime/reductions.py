@@ -59,11 +59,11 @@ class Reductions:
         self._replicas = self.reducers[len(transfers.routes) :]
         self._session, self._policy, self._device = transfers.context.session, transfers.policy, transfers.device
         self._pool = transfers.routes[0].pool
-        self._columns = {  # of the units that are reduced in chunks
-            unit: columns
-            for unit, columns in zip(units, chunk_columns([unit.layout for unit in units]), strict=True)
-            if columns and self._vacates(unit) and not (self._replicas or bits)
-        }
+        self._columns: dict[Unit, int] = {}  # of the units that are reduced in chunks, which must never change
+        policy, widths = self._policy, zip(units, chunk_columns([unit.layout for unit in units]), strict=True)
+        if self._device.caches and not (policy.whole_gradients or policy.step_on_device or self._replicas or bits):
+            self._columns = {unit: width for unit, width in widths if width and not unit.tiers.optimizer.offloaded}
+        self._compressing = any(reducer.compressed for reducer in self.reducers)
         self._in_flight: deque[_Reduction] = deque()
         self._homes: dict[Unit, Sum] = {}  # stage 1's sums inside `local`, while that is in other use
         self._seeds = (0, 0)  # the step, and how many seeds were drawn in it
@@ -153,7 +153,8 @@ class Reductions:
         named = {int(index) for usage in distinct for index in usage}
         units = [unit for unit in self._units if unit.index in named or not unit.gradient.averaged]
         for unit in units:
-            self._surface.notice(unit)
+            if unit.gradient.phase is Phase.FINAL:  # or else `flush` or `begin` has just looked
+                self._surface.notice(unit)
             self._take_inbox(unit)
             if not unit.gradient.averaged:
                 self._launch(unit, None, averaged=True)
@@ -170,10 +171,6 @@ class Reductions:
         if len(distinct) > 1:
             self._require_agreement(usages, units)
         return bool(units)
-
-    def _vacates(self, unit: Unit) -> bool:
-        """Whether its gradient shard gives its memory up between steps."""
-        return self._device.caches and not (self._policy.whole_gradients or unit.tiers.optimizer.offloaded)
 
     def _packs(self, unit: Unit) -> bool:
         """Whether what has arrived can wait in 16 bits until its chunk's turn."""
@@ -203,7 +200,7 @@ class Reductions:
         self, unit: Unit, buffer: Tensor | None, averaged: bool, room: Tensor | None = None, *, void: bool = False
     ) -> None:
         """Add the mean of the group's buffers, if any, to the sum. `averaged` then takes its mean across the groups."""
-        gradient, where, seed = unit.gradient, self._device.where, self._next_seed()
+        gradient, where, seed = unit.gradient, self._device.where, self._next_seed() if self._compressing else 0
         self.drain(self._policy.most_reductions - 1)
         self._transfers.await_update(unit)
         if void:

@@ -131,6 +131,10 @@ class Session:
         """This client's next passes will not be like its last, so this rank offers none of their records."""
         self._recorder.forget(number)
 
+    def spared(self) -> None:
+        """This rank had no need of a gather. It counts as served, so that the counts still tell which is behind."""
+        self._served += 1
+
     def transfer(self, request: Request, launch: Callable[[Response], _Result]) -> _Result:
         """Call `launch` once the transfer has its place in the order that all ranks keep. Any rank may, alone."""
         self.recover()
