@@ -38,15 +38,18 @@ def recomputing(module: nn.Module, run: Callable[..., Any], device: torch.device
             return run(*args, **kwargs)
         contexts = functools.partial(_recompute_contexts, module)
         # Only the devices of its positional arguments have their random state replayed, so one is always passed.
-        again, marker = _rewinding(run, args, kwargs), torch.empty(0, device=device)
-        return checkpoint(_without_marker, again, marker, *args, use_reentrant=False, context_fn=contexts)
+        marker, tensors = torch.empty(0, device=device), {k: v for k, v in kwargs.items() if isinstance(v, Tensor)}
+        again = _rewinding(run, args, {name: value for name, value in kwargs.items() if name not in tensors})
+        # Nor are any others seen by the saved-tensor hooks in force, which may offload them.
+        passed = (again, list(tensors), marker, *tensors.values(), *args)
+        return checkpoint(_as_called, *passed, use_reentrant=False, context_fn=contexts)
 
     return run_twice  # type: ignore[no-any-return]
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-def _without_marker(run: Callable[..., Any], marker: Tensor, *args: Any) -> Any:
-    return run(*args)
+def _as_called(run: Callable[..., Any], keywords: list[str], marker: Tensor, *values: Any) -> Any:
+    return run(*values[len(keywords) :], **dict(zip(keywords, values, strict=False)))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -58,9 +61,10 @@ def _rewinding(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     before, unused = _copy_but_tensors(caches), [caches]
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def rewound(*args: Any) -> Any:
+    def rewound(*args: Any, **tensors: Tensor) -> Any:
         given = unused.pop() if unused else _copy_but_tensors(before)
-        return run(*(given.get(i, v) for i, v in enumerate(args)), **{k: given.get(k, v) for k, v in kwargs.items()})
+        others = {name: given.get(name, value) for name, value in kwargs.items()}
+        return run(*(given.get(index, value) for index, value in enumerate(args)), **others, **tensors)
 
     return rewound  # type: ignore[no-any-return]
 
