@@ -3,6 +3,8 @@
 `tests/test_torch_private.py` pins what they do, and lists the few private names that other files override or look for.
 """
 
+import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
@@ -580,3 +582,49 @@ def arrived(tensor: Tensor) -> Tensor:
 def flattened_group(mesh: DeviceMesh) -> dist.ProcessGroup:
     """Of all the ranks of a mesh of several dimensions. The first call is for all ranks of the job."""
     return mesh._flatten(None if mesh.mesh_dim_names else "flattened").get_group()
+
+
+def take_over_state(module: nn.Module, put: Callable[[str, Any], None], save: Any, load: Any, convert: Any) -> Any:
+    """`put` these in place of what `state_dict`, `load_state_dict` and `to` call for one module, and return those.
+
+    Hooks can only add to the first two, and the third has none.
+    """
+    ours = {"_save_to_state_dict": save, "_load_from_state_dict": load, "_apply": convert}
+    theirs = [getattr(module, name) for name in ours]
+    for name, method in ours.items():
+        put(name, method)
+    return theirs
+
+
+def with_parameters(module: nn.Module, others: dict[str, Any]) -> dict[str, Any]:
+    """The attributes that give a module these parameters in place of its own."""
+    return {"_parameters": {**module._parameters, **others}}
+
+
+# DistributedDataParallel's first act is to list this attribute of a model. No hook tells that it is being wrapped.
+DDP_IGNORED: str = "_ddp_params_and_buffers_to_ignore"
+
+# The attribute that `count_as_parameter` sets. `isinstance` takes much longer than looking for it.
+PARAMETER_MARK: str = "_is_param"
+
+
+def uncompiled_name(name: str) -> str:
+    """A key of a state dict, without the wrappers that `torch.compile` adds."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+@contextmanager
+def global_step_hooks_muted() -> Iterator[None]:
+    """The tables are replaced and not emptied, since the caller may be one of these hooks."""
+    module = inspect.getmodule(torch.optim.Optimizer)
+    with ExitStack() as stack:
+        for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, {})
+        yield
+
+
+def hooked_by(attribute: str) -> str | None:
+    """If an optimizer's attribute is a table of hooks: the method that runs them, such as "step"."""
+    match = re.fullmatch(r"_optimizer_(\w+)_(?:pre|post)_hooks", attribute)
+    return match and match[1]
