@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import agreement, cpu, emulated, gpu, growth, post_training, report, tricks
+from benchmarks import agreement, cpu, emulated, gpu, growth, meshes, post_training, report, tricks
 from benchmarks.job import JobError
 from benchmarks.results import Figure, Result, Row
 from benchmarks.workloads import Options
@@ -38,6 +38,8 @@ BENCHMARKS = {
     "growth": Benchmark(growth.growth, 3, 1),
     "shared-memory": Benchmark(cpu.shared_memory, 16, 5),
     "stage-3": Benchmark(cpu.stage_3, 8, 2),
+    "tensor-parallel": Benchmark(meshes.tensor_parallel, 12, 3),
+    "tensor-parallel-device": Benchmark(meshes.tensor_parallel_device, 2, 1),
     "post-training": Benchmark(post_training.post_training, 8, 2),
     "post-training-device": Benchmark(post_training.post_training_device, 1, 1),
     "tricks": Benchmark(tricks.tricks, 20, 5),

@@ -78,7 +78,13 @@ def ddp_zero(model: GPT, workload: Workload) -> Loop:
 
 
 def fsdp2(
-    model: GPT, workload: Workload, *, reshard: bool = True, offload: bool = False, shard_size: int | None = None
+    model: GPT,
+    workload: Workload,
+    *,
+    reshard: bool = True,
+    offload: bool = False,
+    shard_size: int | None = None,
+    mesh: dist.DeviceMesh | None = None,
 ) -> Loop:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
@@ -86,7 +92,7 @@ def fsdp2(
         shape, names = (workload.ranks // shard_size, shard_size), ("replicate", "shard")
     else:
         shape, names = (workload.ranks,), ("shard",)
-    settings: dict[str, Any] = {"mesh": dist.init_device_mesh(workload.device, shape, mesh_dim_names=names)}
+    settings: dict[str, Any] = {"mesh": mesh or dist.init_device_mesh(workload.device, shape, mesh_dim_names=names)}
     if offload:
         settings["offload_policy"] = CPUOffloadPolicy()
     if workload.bf16:

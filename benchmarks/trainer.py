@@ -29,7 +29,7 @@ class Trainer:
         self.workload = workload
         # Tokens follow Zipf's law. They are on the device beforehand, so that no step waits for a copy.
         zipf = (1 / torch.arange(1.0, workload.vocabulary + 1)).expand(workload.sequences, -1)
-        random = torch.Generator().manual_seed(dist.get_rank())
+        random = torch.Generator().manual_seed(dist.get_rank() // workload.tensor_parallel)
         batches = (torch.multinomial(zipf, workload.length + 1, True, generator=random) for _ in range(BATCHES))
         self.batches = itertools.cycle([batch.to(workload.device) for batch in batches])
         torch.manual_seed(0)

@@ -14,6 +14,8 @@ class Workload:
     sequences: int = 1
     length: int = 128
     ranks: int = 2
+    tensor_parallel: int = 1
+    """So many neighbouring ranks work on one batch."""
     device: str = "cpu"
     backend: str | None = None
     """By default, the device's own in `BACKENDS`."""
