@@ -50,6 +50,9 @@ class FakeStore:
     def await_updates(self):
         pass
 
+    def first_with(self, unit):
+        return 0
+
     def read(self, member, field):
         self.calls.append("read")
         unit = self.units[0]
@@ -63,7 +66,7 @@ class FakeStore:
         return torch.stack([torch.linalg.vector_norm(self.mirrors[member.index], order) for member in members])
 
     @contextlib.contextmanager
-    def writing(self, call, units, note=None):
+    def writing(self, call, units, note=None, *, brief=False):
         self.calls.append("meeting")
         yield SimpleNamespace(notes=[self.note_of_rank_0 or note, note], results=[])
 

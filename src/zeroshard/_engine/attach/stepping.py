@@ -54,7 +54,7 @@ def step_meeting(
     for unit in units:
         sharded.bindings.notice(unit)
     note = {
-        "present": f"{mask_of(i for i, binding in enumerate(bindings) if _has_gradient(binding)):x}",
+        "present": f"{mask_of(i for i, b in enumerate(bindings) if b.member.index in b.unit.gradient.present):x}",
         "edited": [i for i, binding in enumerate(bindings) if binding.edits],
         "assigned": any(view.assigned for view in views),
         "doubts": sharded.doubts,
@@ -73,7 +73,7 @@ def step_meeting(
             view.commit()
         if counts:
             sharded.manager.begin_step([each.optimizer for each in sharded.optimizers])
-        step = Step(list(filter(_has_gradient, bindings)))
+        step = Step([binding for binding in bindings if binding.member.index in binding.unit.gradient.present])
         torn, sharded.torn = sharded.torn and not counts, True
         yield step
         sharded.torn, meeting.result = torn, step.cleared
@@ -131,10 +131,6 @@ def _on_host(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     if isinstance(group["lr"], Tensor):
         settings["lr"] = group["lr"].to("cpu", copy=True)
     return {key: value for key, value in settings.items() if key in group}
-
-
-def _has_gradient(binding: Binding) -> bool:
-    return binding.member.index in binding.unit.gradient.present
 
 
 def _require_agreement(sharded: Sharded, bindings: list[Binding], notes: list[dict[str, Any]], call: str) -> None:

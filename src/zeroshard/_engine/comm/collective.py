@@ -15,6 +15,7 @@ from zeroshard._torch_private import backend_of
 # PyTorch 2.13 renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_NATIVE = (torch.float32, torch.bfloat16, torch.float16)  # every backend has these
 
 
 class CollectiveTransport(Transport):
@@ -41,6 +42,12 @@ class CollectiveTransport(Transport):
             return
         for owner, part in enumerate(parts):
             dist.broadcast(part, group=self._group, group_src=owner)
+
+    def gather_from(self, cuts: Sequence[int], buffer: Tensor, own: Tensor) -> None:
+        if not (_equal(cuts) and own.dtype in _NATIVE and own.is_contiguous()):
+            return super().gather_from(cuts, buffer, own)
+        self.bytes_sent += own.nbytes * (self.peers.size - 1)
+        _all_gather(buffer, own, self._group)
 
     def reduce(self, cuts: Sequence[int], buffer: Tensor, target: Tensor, *, add: bool) -> None:
         own = buffer[cuts[self.peers.rank] : cuts[self.peers.rank + 1]]

@@ -1,5 +1,6 @@
 """What every transport offers."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,11 +23,11 @@ class Peers:
     rank: int
     one_host: bool
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return len(self.ranks)
 
-    @property
+    @functools.cached_property
     def others(self) -> list[int]:
         """They start after this rank, so that ranks do not all address one peer first."""
         return [(self.rank + step) % self.size for step in range(1, self.size)]
@@ -58,6 +59,11 @@ class Transport:
 
     def gather(self, cuts: Sequence[int], buffer: Tensor) -> None:
         """Fill the other ranks' ranges of `buffer` with theirs."""
+
+    def gather_from(self, cuts: Sequence[int], buffer: Tensor, own: Tensor) -> None:
+        """As `gather`, with this rank's range in `own`, which has the buffer's dtype and device."""
+        buffer[cuts[self.peers.rank] : cuts[self.peers.rank + 1]].copy_(own)
+        self.gather(cuts, buffer)
 
     def exchange(self, cuts: Sequence[int], buffer: Tensor, consume: Consume) -> None:
         """Hand each rank its range of every rank's `buffer`: its own first, then by rank."""

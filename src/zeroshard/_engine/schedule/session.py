@@ -249,11 +249,6 @@ class Session:
             raise RankError(failure)
         meeting.results = [result for _, _, result in endings]
 
-    def short_meeting(self, call: str, note: Any, timeout: float, body: Callable[[list[Any]], _Result]) -> _Result:
-        """One with no second round. Instead each rank serves no reader until it has left. `body` must not fail."""
-        with self.meeting(call, note, timeout, brief=True) as meeting:
-            return body(meeting.notes)
-
     def check_free(self, call: str) -> None:
         """Before all that changes or saves state. A signal handler can come at any moment."""
         if self.in_meeting or self.exchanging or self._interrupted:
