@@ -176,9 +176,10 @@ def main():
     say(zeroshard.stats(model))
 
     final = model.merge_and_unload() if args.lora else model
-    if rank == 0:  # One rank may read all the weights alone.
-        final.save_pretrained(args.output / "model")
-        tokenizer.save_pretrained(args.output / "model")
+    zeroshard.export(final, args.output / "model")  # A tensor at a time, so no rank holds the whole model.
+    if rank == 0:
+        for part in (final.config, final.generation_config, tokenizer):
+            part.save_pretrained(args.output / "model")
     if ranks > 1:
         dist.barrier()
     say(f"The model is in {str(args.output / 'model')!r}")

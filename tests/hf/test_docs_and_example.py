@@ -137,7 +137,7 @@ def tiny(folder):
     return ["--tiny", "--text", folder / "text.txt", "--output", folder, "--steps=2", "--context=8", "--held-out=2"]
 
 
-@pytest.mark.parametrize(("size", "options"), [full(2, []), (2, ["--offload"]), full(1, [])], ids=str)
+@pytest.mark.parametrize(("size", "options"), [full(2, []), full(2, ["--offload"]), full(1, [])], ids=str)
 def test_the_example_takes_the_emulated_accelerator_and_reaches_the_unsharded_loss(ranks, tmp_path, size, options):
     before, after = expected = losses(finetune(*tiny(tmp_path), "--unsharded", "--device=cpu"))
     output = ranks(size, device="emu").run(finetune, *tiny(tmp_path), *options)[0]

@@ -43,13 +43,13 @@ def test_training_matches_the_unsharded_model(ranks, family, setup):
     compare(ranks, training, setup, family)
 
 
-@sampled(ON_EACH_DEVICE, count=1, family=FAMILIES)
+@sampled(ON_EACH_DEVICE, count=1, every=3, family=FAMILIES)
 @pytest.mark.parametrize("reentrant", [full(False), True])
 def test_transformers_own_checkpointing_changes_nothing(ranks, family, reentrant, setup):
     compare(ranks, training, setup, family, reentrant)
 
 
-@sampled(ON_EACH_DEVICE, count=1, family=FAMILIES)
+@sampled(ON_EACH_DEVICE, count=1, every=3, family=FAMILIES)
 def test_activation_checkpointing_copes_with_the_default_key_value_cache(ranks, family, setup):
     compare(ranks, training, setup, family, activation_checkpointing=True)
 
@@ -67,7 +67,7 @@ def generating(job, family, lora, alone):
     return tokens, train(job, model.train(), optimizer, steps=1)
 
 
-@sampled(ON_EACH_DEVICE, count=1, family=["gpt2", "t5", "mixtral", "llama"])
+@sampled(ON_EACH_DEVICE, count=1, every=3, family=["gpt2", "t5", "mixtral", "llama"])
 @pytest.mark.parametrize("alone", [full(False), True])
 def test_generate_needs_no_other_rank(ranks, family, alone, setup):
     compare(ranks, generating, setup, family, family == "llama", alone)
@@ -93,7 +93,7 @@ def saved_and_loaded(job, model, family, folder):
 AT_STAGES_2_AND_3 = [{**setup, "stage": stage} for setup in ON_EACH_DEVICE for stage in (2, 3)]
 
 
-@sampled(AT_STAGES_2_AND_3, count=1, family=FAMILIES)
+@sampled(AT_STAGES_2_AND_3, count=1, every=3, family=FAMILIES)
 def test_save_pretrained_on_one_rank_writes_the_unsharded_folder(ranks, tmp_path, family, setup):
     compare(ranks, saving, setup, family, tmp_path)
 

@@ -36,7 +36,7 @@ def tuning(job, family, folder, lora=None):
     return train(job, model, optimizer), model, list(model.buffers()), len(list(model.parameters()))
 
 
-@sampled(ON_EACH_DEVICE, count=1, family=FAMILIES)
+@sampled(ON_EACH_DEVICE, count=1, every=3, family=FAMILIES)
 @pytest.mark.parametrize("dtype", [full(torch.float32), torch.bfloat16], ids=["as_stored", "converted"])
 def test_a_loaded_model_trains_as_the_stock_one(ranks, tmp_path, family, dtype, setup):
     compare(ranks, tuning, setup, family, stored(family, tmp_path, dtype, max_shard_size="8KB"))

@@ -109,7 +109,9 @@ RUNS = {
 @pytest.mark.parametrize(
     ("name", "device"),
     [
-        (name, device) if device == ("cpu", "emu")[index % 2] and name != "compiled" else full(name, device)
+        (name, device)
+        if device == ("cpu", "emu")[index % 2] and name not in ("compiled", "stage1", "adafactor", "no_clipping")
+        else full(name, device)
         for index, name in enumerate(RUNS)
         for device in ("cpu", "emu")
     ],
@@ -125,7 +127,7 @@ def test_losses_norms_and_weights_match_the_stock_trainer(ranks, tmp_path, name,
         full(None, "bf16", "cpu"),
         full("bf16", "bf16", "cpu"),
         full("fp16", "fp16", "cpu"),
-        (None, "bf16", "emu"),
+        full(None, "bf16", "emu"),
         ("bf16", "bf16", "emu"),
         full("fp16", "fp16", "emu"),
     ],

@@ -19,6 +19,7 @@ from torch.distributed import run as torchrun
 from tests import devices
 from tests.post_training.test_yaml import write
 from zeroshard._cli import main
+from zeroshard.hf._request import Request
 
 SCRIPT = Path(__file__).with_name("stock_script.py")
 HERE = ("--standalone", "--local-addr=127.0.0.1")
@@ -134,11 +135,20 @@ def test_the_file_gives_the_ranks_and_the_command_line_overrides_it(tmp_path):
     assert (given.nproc_per_node, given.nnodes, given.node_rank) == ("3", "2", 1)
 
 
+@pytest.mark.parametrize("from_file", [False, True])
+def test_a_budget_reaches_the_ranks_with_the_stage_left_to_it(tmp_path, from_file):
+    file = ["--config", write(tmp_path, "MULTI_GPU")] * from_file
+    options = json.loads(given_to_torchrun("--memory-budget", "20GiB", *file)[0].training_script_args[0])
+    config = Request.read(options["config"], options["settings"]).under("bf16").config
+    assert config.memory_budget == 20 << 30 and "stage" not in config.model_fields_set
+
+
 @pytest.mark.parametrize(
     ("keys", "words", "message"),
     [
         ({}, ["missing.py"], "There is no script missing.py"),
         ({}, ["--no-python", SCRIPT], "--no-python cannot be used"),
+        ({}, ["--memory-budget=lots", SCRIPT], "memory_budget: should be"),
         ({"num_machines": 3}, [SCRIPT], "8 is no multiple of 3 hosts"),
         ({"num_processes": "many"}, [SCRIPT], "num_processes"),
         ({"section": {"zero_stage": 3, "offload_param_device": "cpu"}}, ["--stage=1", SCRIPT], "parameter_offloading"),

@@ -48,11 +48,19 @@ def _parse(parser: ArgumentParser, words: list[str]) -> Namespace:
     # With abbreviations, an option of the script's such as --log is an error, for being short for several of these.
     parser.prog, parser.description, parser.allow_abbrev = "zeroshard launch", __doc__, False
     ours = parser.add_argument_group("sharding")
-    ours.add_argument("--stage", type=int, choices=(1, 2, 3), help="overrides the file's; 2 if neither gives one")
+    ours.add_argument("--stage", type=int, choices=(1, 2, 3), help="overrides the file's; unset, 2 or the budget's")
+    ours.add_argument(
+        "--memory-budget",
+        "--memory_budget",
+        metavar="SIZE",
+        help="each rank's device memory, such as 20GiB or auto; what is left unset is chosen to fit",
+    )
     ours.add_argument("--config", metavar="FILE", help="settings, in our form, DeepSpeed's or Accelerate's")
     arguments = parser.parse_args(words)
-    settings = {} if arguments.stage is None else {"stage": arguments.stage}
-    if arguments.config is not None:
+    settings = {name: value for name in ("stage", "memory_budget") if (value := getattr(arguments, name)) is not None}
+    if arguments.config is None:
+        resolve(None, settings)  # a fault shows here, once, before any rank starts
+    else:
         values = _read(arguments.config, settings)
         defaults = _torchrun_defaults(values, arguments.standalone)
         arguments = parser.parse_args([*(f"--{name}={value}" for name, value in defaults.items()), *words])
@@ -66,7 +74,7 @@ def _parse(parser: ArgumentParser, words: list[str]) -> Namespace:
 
 
 def _read(path: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The file's values by key. A fault shows here, once, before any rank starts."""
+    """The file's values by key, once it has been checked."""
     try:
         explanation = explain(path)
     except ConfigError:  # unless --stage resolves a contradiction, `resolve` raises again

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import nn
 
-from zeroshard._engine import Sharded, patch_of
+from zeroshard._engine import MODELS, Sharded, patch_of
 from zeroshard._handoff.keeper import Keeper, keeps_gathered
 
 
 def wrap_generate(sharded: Sharded, model: nn.Module) -> None:
     """PEFT's wrappers, TRL and the Trainer all end in the `generate` of one of the model's own modules."""
     if keeps_gathered(sharded):
-        for module in model.modules():
+        for module in filter(MODELS.__contains__, model.modules()):  # not those that are ignored
             if callable(stock := vars(module).get("generate") or getattr(type(module), "generate", None)):
                 patch_of(module).set("generate", _wrapped(sharded, module, stock))
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from zeroshard._engine import BINDINGS, MODELS, Sharded
 from zeroshard._engine import state as engine_state
 from zeroshard._engine.proxy import StandIn
 from zeroshard._handoff.asleep import Asleep
+from zeroshard._plan.packed import bitsandbytes_bits, with_parts
 from zeroshard._torch_private import own_buffers, own_parameters, use_count
 
 _SETTINGS = ("param_groups", "defaults")  # a scheduler may go on writing to a learning rate that is a tensor
@@ -45,11 +46,16 @@ def saved_for_backward(sharded: Sharded) -> set[int]:
 
 
 def _of_modules(sharded: Sharded) -> Iterator[Tensor]:
-    modules: list[nn.Module] = [module for module, owner in MODELS.items() if owner is sharded]
-    for module in modules:
-        yield from (
-            each for each in (*own_parameters(module).values(), *own_buffers(module).values()) if each is not None
-        )
+    """Ignored modules' too, which only their parents lead to."""
+    own = [module for module, owner in MODELS.items() if owner is sharded]
+    ignored = [child for module in own for child in module.children() if child not in MODELS]
+    for module in (*own, *(inner for child in ignored for inner in child.modules())):
+        yield from (buffer for buffer in own_buffers(module).values() if buffer is not None)
+        for parameter in filter(torch.is_tensor, own_parameters(module).values()):
+            yield from with_parts(parameter)
+            if bitsandbytes_bits(parameter) == 8:  # it and its layer have second names for the values and scales
+                seconds = [*vars(parameter).values(), *getattr(getattr(module, "state", None), "__dict__", {}).values()]
+                yield from filter(torch.is_tensor, seconds)
 
 
 def _tensors_in(value: Any, seen: dict[int, Any]) -> Iterator[Tensor]:

@@ -27,6 +27,7 @@ _Result = TypeVar("_Result")
 
 _CHANCES = 2  # a unit that had no room beside the prompt's activations may have some beside one token's
 _MARGIN = 1 / 16  # of the memory that is free or holds kept units
+_GATHERS_AT_ONCE = 3  # the unit in use, the next, and one that only another rank wants
 _BACKWARD = {"backward", "grad"}
 
 
@@ -56,6 +57,7 @@ class Keeper(TorchFunctionMode):
         self._told: Counter[Unit] = Counter()  # as far as all ranks know
         self._seen: set[Unit] = set()
         self._largest = 0  # the bytes of the largest tensor that a call has returned
+        self._largest_unit = 0
         self._allowance = 0.0  # the bytes that calls may return before memory is looked at again
 
     @contextmanager
@@ -76,6 +78,7 @@ class Keeper(TorchFunctionMode):
     # What the unsharders need.
 
     def gathered(self, unit: Unit, buffer: Tensor) -> None:
+        self._largest_unit = max(self._largest_unit, buffer.nbytes)
         if unit not in self._retained or self._lost[unit] >= _CHANCES or in_backward():
             return
         if self._ceiling is not None and unit not in self._seen:
@@ -104,7 +107,8 @@ class Keeper(TorchFunctionMode):
             try:
                 return action()
             except torch.OutOfMemoryError:
-                if self._release_newest() is None:
+                # A rank that takes part in another's gather needs a buffer more than it would without keeping.
+                if self._release_newest() is None and not any(e.unsharder.drop_prefetched() for e in self._engines):
                     raise
             undo()
 
@@ -145,10 +149,10 @@ class Keeper(TorchFunctionMode):
             free = min(free, self._ceiling - torch.accelerator.memory_allocated(self._where))
         margin = (free + kept) * _MARGIN
         if self._ceiling is not None or self._where.type == "cpu":  # no error would come in time
-            margin = max(2 * margin, 4 * self._largest)
+            margin = max(2 * margin, 4 * self._largest) + _GATHERS_AT_ONCE * self._largest_unit
         while free < margin and (released := self._release_newest()) is not None:
             free += released
-        self._allowance = max(free, margin) - margin / 2
+        self._allowance = max(free - margin, 0) + (free + kept) * _MARGIN / 2
 
     def _release_newest(self) -> int | None:
         """Returns its bytes, or None if no unit is kept. All ranks drop them in this order, and so lack the same."""

@@ -174,7 +174,7 @@ def _reoccupy(sharded: Sharded, blocks: list[Block], fetched: dict[Block, torch.
         block.reoccupy(fetched.get(block))
     for binding in sharded.bindings:
         if binding.unit.residence is Residence.WHOLE:
-            binding.memory = binding.parameter.untyped_storage()
+            binding.memory = binding.local.untyped_storage()
 
 
 def _copy_away(engine: Engine, blocks: list[Block], directory: Path | None) -> bool:

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from zeroshard._engine import BINDINGS, Binding, sharded_in, sharded_of
 from zeroshard._engine.device import plain
 from zeroshard._engine.state import PARAMETER, Residence, keep_edits
+from zeroshard._engine.state.optimizer import map_tensors
 from zeroshard._errors import ConfigError
+from zeroshard._plan.packed import is_packed, is_wrapper
 
 
 def stream_weights(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -20,14 +22,24 @@ def stream_weights(model: nn.Module, dtype: torch.dtype | None = None) -> Iterat
     Args:
         model: A sharded model, or a part of one.
         dtype: What floating-point tensors are cast to. By default they are as in `state_dict()`, so under `precision`
-            they are the master weights.
+            they are the master weights. Quantised weights and their scales are never cast.
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ConfigError(f"dtype= takes a floating-point torch.dtype, such as torch.bfloat16, not {dtype!r}.")
     for sharded in sharded_in(model) or [sharded_of(model)]:
         sharded.engine.check_alive()
     # With `keep_vars` nothing is gathered, and yet the modules' own ways of saving and the user's hooks run.
-    return ((name, _whole(value, dtype)) for name, value in model.state_dict(keep_vars=True).items())
+    state = model.state_dict(keep_vars=True)
+    uncast = _quantised_entries(model, state)
+    return ((name, _whole(value, None if name in uncast else dtype)) for name, value in state.items())
+
+
+def _quantised_entries(model: nn.Module, state: dict[str, Any]) -> set[str]:
+    """Packed values and their scales: all that a module with a quantised parameter saves, but for its other tensors."""
+    packed = {name for name, parameter in model.named_parameters(remove_duplicate=False) if is_packed(parameter)}
+    modules = tuple(name[: name.rfind(".") + 1] for name in packed)
+    others = {id(tensor) for tensor in (*model.parameters(), *model.buffers()) if not is_packed(tensor)}
+    return {name for name, value in state.items() if id(value) not in others and name.startswith(modules)}
 
 
 def _whole(value: Any, dtype: torch.dtype | None) -> Any:
@@ -36,11 +48,15 @@ def _whole(value: Any, dtype: torch.dtype | None) -> Any:
     dtype = dtype if value.is_floating_point() else None
     with plain():
         if (binding := BINDINGS.get(id(value))) is not None:
-            return _parameter(binding, dtype or binding.unit.kind.exact)
+            local = _local(binding, dtype or binding.unit.kind.exact)
+            return local if binding.place is None else binding.place.whole(local, binding.member.name)
+        if is_wrapper(value):
+            return map_tensors(lambda part: _whole(part, None), value)
         return value.detach().to(dtype or value.dtype, copy=True)
 
 
-def _parameter(binding: Binding, dtype: torch.dtype) -> Tensor:
+def _local(binding: Binding, dtype: torch.dtype) -> Tensor:
+    """All of the parameter, or of a DTensor's local tensor."""
     engine, unit, member = binding.engine, binding.unit, binding.member
     engine.make_readable(member, PARAMETER)
     binding.refuse_rounded_updates()
@@ -49,10 +65,10 @@ def _parameter(binding: Binding, dtype: torch.dtype) -> Tensor:
     if not member.numel:
         return torch.empty(member.shape, dtype=dtype, device=engine.device.where)
     if not exact and unit.residence is not Residence.SHARDED:
-        values = binding.parameter.detach() if ordinary else engine.read(member, PARAMETER)
+        values = binding.local.detach() if ordinary else engine.read(member, PARAMETER)
         return values.to(dtype, copy=True, memory_format=torch.contiguous_format)
     subject = "member", "exact" if exact else "parameter", unit.index, member.index
     values = engine.unsharder.read_afresh(subject, member.name).view(member.shape)
     if ordinary:
-        keep_edits(values, binding.parameter.detach())
+        keep_edits(values, binding.local.detach())
     return values.to(dtype, copy=engine.device.is_host)  # a CPU's buffer belongs to the transport's pool

@@ -83,7 +83,10 @@ def _join_cpu_ranks(initialize: Callable[..., None], /, state: Any, cpu: bool = 
 
 def _load(load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     call = functools.partial(load, *args, **kwargs)
-    return call() if placement_in(kwargs) else load_to_files(call)
+    if placement_in(kwargs) or Request.enabled is None:
+        return call()
+    config = Request.enabled.config  # below stage 3 all the weights must fit the device anyway
+    return load_to_files(call, off_device=config.stage == 3 or config.memory_budget is not None)
 
 
 def _note_sharding(shard: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,9 @@ from torch.optim import Optimizer
 
 import zeroshard
 from zeroshard import ConfigError
+from zeroshard._engine import sharded_of
+from zeroshard._plan import Ignored
+from zeroshard.hf._moving import move
 from zeroshard.hf._request import Request
 
 _RECORD = "_zeroshard_record"
@@ -35,7 +38,7 @@ class _Record:
 
 def is_sharded(model: nn.Module) -> bool:
     try:
-        zeroshard.stats(model)
+        sharded_of(model)
     except ConfigError:
         return False
     return True
@@ -97,6 +100,9 @@ def shard_together(
             keywords["keep_fp32"] = [*_as_list(keywords.get("keep_fp32")), root.others]
     elif len(models) == 1:
         root = models[0]
+    if device is not None:  # `shard` leaves these where they are, but the library has promised to place the model
+        ignored = Ignored.of(root, keywords.get("ignore"))
+        move(nn.ModuleList([*ignored.modules, nn.ParameterList(ignored.parameters.values())]), device)
     zeroshard.shard(root, optimizers, request.config, device=device, **keywords)
     for model in models:
         vars(model)[_RECORD] = _Record(root, request)
@@ -107,15 +113,18 @@ def selections_within(models: Sequence[nn.Module], request: Request) -> dict[str
     modules = [module for model in models for module in model.modules()]
     parts = [*modules, *(parameter for model in models for parameter in model.parameters())]
 
-    def occurs(item: object) -> bool:
-        if isinstance(item, str):
+    def occurs(selection: str, item: object) -> bool:
+        """What `shard` would refuse for any model stays, so that it does."""
+        if isinstance(item, str) and selection == "keep_fp32":
             return any(item in inspect.signature(each).parameters for each in {type(m).forward for m in modules})
         if isinstance(item, type):
             return any(isinstance(part, item) for part in parts)
         return not isinstance(item, nn.Module | Tensor) or any(part is item for part in parts)
 
-    given = request.keywords
-    return {**given, **{name: list(filter(occurs, _as_list(given[name]))) for name in _SELECTIONS if name in given}}
+    return {
+        name: [item for item in _as_list(value) if occurs(name, item)] if name in _SELECTIONS else value
+        for name, value in request.keywords.items()
+    }
 
 
 def _as_list(selection: Any) -> list[Any]:

@@ -1,15 +1,12 @@
 """transformers' Trainer, with `shard` where it would wrap the model in DistributedDataParallel."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import transformers
-from accelerate.utils import find_device
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 from transformers.trainer import SCHEDULER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
@@ -18,8 +15,10 @@ import zeroshard
 from zeroshard import ConfigError
 from zeroshard._checkpoint.saving import save_without_base
 from zeroshard._overrides import require_overridden
+from zeroshard._plan.packed import is_packed
 from zeroshard.hf._accelerator import SHARDS, Accelerator, configure
 from zeroshard.hf._arguments import reconcile
+from zeroshard.hf._moving import FollowInputs
 from zeroshard.hf._request import Request, Source
 from zeroshard.hf._sharding import innermost, is_sharded, root_of, shard_together, sharded_with
 from zeroshard.hf._subclasses import with_base
@@ -54,7 +53,7 @@ class ShardingTrainer(transformers.Trainer):
     _zeroshard_source: Source = None
     _zeroshard_request: Request
     _zeroshard_prepared: nn.Module | None = None
-    _zeroshard_movers: tuple[RemovableHandle, ...] = ()
+    _zeroshard_movers: tuple[FollowInputs, ...] = ()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_overridden(ShardingTrainer, transformers.Trainer, tested=_TESTED)
@@ -70,9 +69,7 @@ class ShardingTrainer(transformers.Trainer):
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The whole model may not fit there, so it moves only if it is run there before it is sharded."""
         if device.type != "cpu" and not is_sharded(model):
-            entries = [each for each in model.modules() if each is model or isinstance(each, PreTrainedModel)]
-            move = partial(_follow_inputs, device)
-            self._zeroshard_movers += tuple(each.register_forward_pre_hook(move, with_kwargs=True) for each in entries)
+            self._zeroshard_movers += (FollowInputs(model, device),)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         """Training and evaluation both come through here."""
@@ -145,12 +142,6 @@ def _shard(trainer: ShardingTrainer) -> None:
             raise ConfigError("The model is already sharded, so zeroshard= cannot apply. Leave it out.")
 
 
-def _follow_inputs(device: torch.device, module: nn.Module, args: Any, kwargs: Any) -> None:
-    given = find_device([args, kwargs])
-    if given is not None and given.type == device.type and any(each.is_cpu for each in module.parameters()):
-        module.to(device)
-
-
 def _save_shards(trainer: ShardingTrainer, output_dir: str, optimizer: Any) -> None:
     path, model = Path(output_dir, SHARDS), trainer.model
     if _has_adapters(model):
@@ -164,6 +155,7 @@ def _exports(trainer: ShardingTrainer) -> bool:
     model, trainer_class = trainer.model, type(trainer)
     own_way = (
         trainer_class._save is not ShardingTrainer._save
+        or getattr(model, "hf_quantizer", None) is not None
         or trainer_class.save_model is not ShardingTrainer.save_model
         or (isinstance(model, PreTrainedModel) and type(model).save_pretrained is not PreTrainedModel.save_pretrained)
     )
@@ -183,11 +175,17 @@ def _has_adapters(model: nn.Module) -> bool:
     return hasattr(model, "peft_config")
 
 
+def _ungathered_state(model: nn.Module) -> dict[str, Tensor]:
+    if any(map(is_packed, model.parameters())):  # whose own way of saving reads the scales
+        return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    return model.state_dict(keep_vars=True)
+
+
 def _adapter_parameters(model: Any) -> list[Tensor]:
     """Those that PEFT saves, of every adapter."""
     from peft import get_peft_model_state_dict
 
-    state = model.state_dict(keep_vars=True)
+    state = _ungathered_state(model)
     saved = [get_peft_model_state_dict(model, dict(state), adapter) for adapter in model.peft_config]
     wanted = {id(tensor) for tensors in saved for tensor in tensors.values()}
     return [parameter for parameter in model.parameters() if id(parameter) in wanted]
@@ -195,7 +193,7 @@ def _adapter_parameters(model: Any) -> list[Tensor]:
 
 def _adapter_state(model: nn.Module) -> dict[str, Tensor]:
     """A state dict in which only what PEFT saves is gathered. Left alone, it would gather the base model too."""
-    state: dict[str, Tensor] = model.state_dict(keep_vars=True)
+    state = _ungathered_state(model)
     wanted = set(map(id, _adapter_parameters(model)))
     for path, module in model.named_modules(remove_duplicate=False):
         if any(id(parameter) in wanted for parameter in module.parameters(recurse=False)):

@@ -28,6 +28,8 @@ def wrap_forward(engine: Engine, copies: Copies, site: Site) -> Callable[..., An
     process = os.getpid()
 
     def end_pass(kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, torch.OutOfMemoryError):
+            engine.explain(error)
         session.end_pass(whole=error is None)
         if error is not None:  # it may have written to a gathered unit
             engine.unsharder.empty()

@@ -150,6 +150,12 @@ class Unsharder:
         coming = {unit: gather.buffer for unit, gather in self._coming.items()}
         return sum(buffer.nbytes for buffer in (coming | self._held | self._staying | self.retained).values())
 
+    def drop_prefetched(self) -> bool:
+        """For want of memory. Returns whether there was anything."""
+        coming = set(self._coming)
+        self._abandon(coming)
+        return bool(coming)
+
     def empty(self) -> None:
         """Let go of everything."""
         self._staying.clear()
@@ -177,10 +183,12 @@ class Unsharder:
         if self.keeper is None:
             self.retained.clear()  # a `generate` that yields has been left unfinished
             return self._gather_with_next(unit, recording)
-        if (buffer := self.retained.get(unit)) is None:
-            if losses := self.keeper.news(unit):
-                self._tell(losses)
-            self.keeper.gathered(unit, buffer := self._gather_with_next(unit, recording))
+        if (buffer := self.retained.get(unit)) is not None:
+            self._session.spared()
+            return buffer
+        if losses := self.keeper.news(unit):
+            self._tell(losses)
+        self.keeper.gathered(unit, buffer := self._gather_with_next(unit, recording))
         return buffer
 
     def _tell(self, losses: dict[Unit, int]) -> None:
@@ -194,7 +202,7 @@ class Unsharder:
         self._trail = (self._trail[1], unit, recording or self._trail[2])
         ahead = self._predict() if self._policy.overlap else []
         self._abandon(set(self._coming) - {unit, *ahead})
-        for wanted in (unit, *ahead):
+        for wanted in (unit, *ahead, unit):  # again, since starting the others may have dropped it
             if wanted not in self._coming:
                 with label("gather", wanted.name):
                     self._coming[wanted] = self._start(("parameter", wanted.index), wanted.description)
