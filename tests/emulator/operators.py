@@ -13,6 +13,8 @@ def install():
     _library.impl("_thnn_fused_gru_cell", _gru_cell, "PrivateUse1")
     _library.impl("_thnn_fused_gru_cell_backward", _gru_cell_backward, "PrivateUse1")
     _library.impl("silu_backward", _silu_backward, "PrivateUse1")
+    _library.impl("_scaled_dot_product_efficient_attention", _attention, "PrivateUse1")
+    _library.impl("_scaled_dot_product_efficient_attention_backward", _attention_backward, "PrivateUse1")
     with warnings.catch_warnings(action="ignore"):  # it takes the place of the CPU's kernel
         _library.impl("histc", _histc, "PrivateUse1")
 
@@ -26,6 +28,21 @@ def _histc(values, bins=100, min=0, max=0):
 def _silu_backward(grad, x):
     """CUDA's is one kernel. PyTorch's formula for other devices takes several temporaries."""
     return torch.ops.aten.silu_backward.grad_input(grad, x, grad_input=grad.new_empty(0))
+
+
+def _attention(query, key, value, attn_bias, compute_log_sumexp, dropout_p=0.0, is_causal=False, *, scale=None):
+    """CUDA's memory-efficient kernel. It pads the logarithms of its sums to a multiple of 32 queries."""
+    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    output, sums = fused(query, key, value, dropout_p, is_causal, attn_mask=attn_bias, scale=scale)
+    seed, offset = torch.zeros(2, dtype=torch.long)
+    return output, torch.nn.functional.pad(sums, (0, -sums.size(-1) % 32)), seed, offset
+
+
+def _attention_backward(
+    grad, query, key, value, attn_bias, out, sums, seed, offset, dropout_p, wanted, is_causal=False, *, scale=None
+):
+    fused, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward, sums[..., : query.size(-2)]
+    return *fused(grad, query, key, value, out, sums, dropout_p, is_causal, attn_mask=attn_bias, scale=scale), None
 
 
 def _biased(gates, bias):

@@ -17,9 +17,15 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
            (grouped || tensor.sym_size(1) == query.sym_size(1));
   };
   bool mask_fits = !mask || !mask->defined() || (!mask->requires_grad() && (mask->dim() == 2 || mask->dim() == 4));
-  bool fused =
-      at::globalContext().userEnabledFlashSDP() && dropout == 0 && mask_fits && fits(query) && fits(key) && fits(value);
-  return static_cast<int64_t>(fused ? at::SDPBackend::flash_attention : at::SDPBackend::math);
+  auto backend = at::SDPBackend::math;
+  if (dropout == 0 && mask_fits && fits(query) && fits(key) && fits(value)) {
+    if (at::globalContext().userEnabledFlashSDP()) {
+      backend = at::SDPBackend::flash_attention;
+    } else if (at::globalContext().userEnabledMemEfficientSDP() && !grouped) {
+      backend = at::SDPBackend::efficient_attention;  // operators.py has it, since context parallelism needs it
+    }
+  }
+  return static_cast<int64_t>(backend);
 }
 
 }  // namespace
