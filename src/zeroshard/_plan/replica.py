@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zeroshard._plan.wrappers import is_optimizer
+from zeroshard._torch_private import hooked_by
 
 # An optimizer may refer to a whole trainer and its data. Copying gives up after this many objects.
 _MOST_OBJECTS = 200_000
@@ -141,9 +142,9 @@ class Replica:
         self._states.add(id(optimizer.state))
         for name, value in vars(optimizer).items():
             self._met.clear()
-            if name.startswith("_optimizer_") and name.endswith("_hooks"):
+            if method := hooked_by(name):
                 # The outermost optimizer's hooks see whole tensors. An inner one's run in the middle of the step.
-                inside = new is not self.optimizers[0] and "_step_" in name
+                inside = new is not self.optimizers[0] and method == "step"
                 if inside and not all(map(_is_ours, value.values())):
                     raise CopyError("an optimizer inside it has step hooks")
                 vars(new)[name] = type(value)()

@@ -5,7 +5,6 @@ import io
 import itertools
 import math
 import random
-import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from zeroshard._plan.layout import shape_of_piece
 from zeroshard._plan.replica import PLAIN, Replica, parameters_of
+from zeroshard._torch_private import global_step_hooks_muted
 
 _SMALL = 192  # elements of most toys
 _LARGE = (1 << 14, 1 << 20)  # the least and the most of a toy that is to pass an optimizer's size thresholds
@@ -283,11 +283,7 @@ def isolated(device: torch.device) -> Iterator[None]:
             seed(0)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # threads would split loops, and so round, differently for a piece
-        # The tables are replaced and not emptied, since the caller may be one of these hooks.
-        module = sys.modules[Optimizer.__module__]
-        for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
-            stack.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, {})
+        stack.enter_context(global_step_hooks_muted())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
