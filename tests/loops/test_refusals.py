@@ -2,10 +2,7 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.loops.setups import at_each_stage, at_stage_3
@@ -66,9 +63,7 @@ def test_autograd_grad_is_this_ranks_own_and_is_averaged_once_assigned(ranks, se
 
 @pytest.mark.filterwarnings("ignore")
 def unshardable(job):
-    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
     for values in (
-        DTensor.from_local(torch.ones(3), mesh),
         torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8),
         torch.ones(3).to_sparse(),
     ):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 
 import pytest
 import torch
@@ -233,6 +234,7 @@ def fails_after_an_edit(job, case):
     outer = job.gathered(model) if case == "nested" else contextlib.nullcontext()
     with pytest.raises(error), outer, job.gathered(model.head):
         model.head.weight.data[1] = 0.5
+        time.sleep(0.1 * job.rank)  # rank 0 goes on before the others have left
         raise error
     return train(job, model, optimizer, steps=2), model
 

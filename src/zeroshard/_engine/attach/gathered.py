@@ -47,6 +47,11 @@ def _whole(sharded: Sharded, units: list[Unit]) -> Iterator[None]:
                     unit.shard.copy_(unit.exact()[0])
                     for member in filter(lambda member: member.numel, unit.members):
                         sharded.doubts[member.name] = int(fingerprint(member.in_whole(unit.whole)))
+                edited = {unit: unit.whole for unit in resting}
+                stack.close()
+                for unit, values in edited.items():
+                    if unit.residence is Residence.SHARED:  # it is read in place, and a late rank has yet to write
+                        unit.whole.copy_(values)
             raise
         with engine.meeting(f"the exit from {call}"):
             for unit in units:
