@@ -123,3 +123,41 @@ def packs(settings):
 @sampled(SETUPS, count=1)
 def test_shard_packs_what_a_move_to_the_device_would(ranks, setup):
     run(ranks, setup, packs)
+
+
+def trains_in_bf16(settings, kind):
+    (model, optimizer), reference = sharded(kind, settings), build(kind, 0, device=devices.current())
+    before = plain_parts(reference.state_dict())
+    loss = model(data(0, 0)).float().square().mean()
+    torch.testing.assert_close(loss, reference(data(0, 0)).square().mean(), rtol=0.03, atol=0)
+    loss.backward()
+    optimizer.step()
+    for key, value in plain_parts(model.state_dict()).items():  # neither the packed values nor the scales are rounded
+        assert "bias" in key or torch.equal(value, before[key]) == (".base." in key), key
+
+
+@sampled(SETUPS, count=1, every=3, kind=KINDS)
+def test_precision_leaves_it_as_it_is(ranks, kind, setup):
+    run(ranks, {**setup, "precision": "bf16"}, trains_in_bf16, kind)
+
+
+def is_read(settings, kind):
+    (model, _), reference = sharded(kind, settings), build(kind, 0, device=devices.current())
+    ours, theirs = model[1].base.weight, reference[1].base.weight
+    if kind in ("nf4", "nested-fp4"):
+        from bitsandbytes.functional import dequantize_4bit
+
+        torch.testing.assert_close(*(dequantize_4bit(each.data, each.quant_state) for each in (ours, theirs)))
+    elif kind != "int8":
+        method = "dequantize" if kind == "torchao-int8" else "get_original_weight"
+        torch.testing.assert_close(getattr(ours, method)(), getattr(theirs, method)())
+    assert ours.to(ours.device).shape == theirs.shape
+    if settings["stage"] == 3:  # on an ordinary parameter, bitsandbytes would take the scales away from the original
+        torch.testing.assert_close(plain_parts({"": ours.cpu()}), plain_parts({"": copy.deepcopy(theirs).cpu()}))
+    torch.testing.assert_close(model(data(0, 0)), reference(data(0, 0)))
+    dist.barrier(devices.host_group())
+
+
+@sampled(SETUPS, count=1, every=3, kind=KINDS)
+def test_it_can_be_dequantised_and_copied_to_the_host(ranks, kind, setup):
+    run(ranks, setup, is_read, kind)

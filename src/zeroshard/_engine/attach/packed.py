@@ -75,7 +75,7 @@ def _moved(wrapper: Tensor, parts: list[Part], device: torch.device) -> list[Par
         setattr(
             part.owner, part.attribute, torch.empty(part.parameter.shape, dtype=part.parameter.dtype, device=device)
         )
-    copy = wrapper.detach().to(device)
+    copy = wrapper.to(device)
     swap_values(wrapper, copy)
     vars(wrapper).update(vars(copy))
     return parts_of(wrapper, None)

@@ -23,6 +23,7 @@ from zeroshard._engine.state import PARAMETER
 from zeroshard._errors import UnsupportedError
 from zeroshard._plan.packed import is_packed
 from zeroshard._torch_private import (
+    PARAMETER_MARK,
     allow_foreach,
     count_as_parameter,
     hollow_tensor,
@@ -163,7 +164,10 @@ _DERIVED: WeakValueDictionary[int, StandIn] = WeakValueDictionary()  # the livin
 @functools.cache
 def class_beside(ours: type[Tensor], users: type[Tensor]) -> type[Tensor]:
     """One of our tensor classes that also has the attributes of the user's subclass of `nn.Parameter`."""
-    return ours if users is nn.Parameter else type(users.__name__, (ours, users), {"_users_class": users})
+    members: dict[str, Any] = {"_users_class": users}
+    if users.to is not Tensor.to:  # a quantised one's builds a new parameter round its memory, and moves its scales
+        members["to"] = lambda self, *args, **kwargs: copy.deepcopy(self).to(*args, **kwargs)
+    return ours if users is nn.Parameter else type(users.__name__, (ours, users), members)
 
 
 def as_parameter(values: Tensor, parameter: Tensor) -> nn.Parameter:
@@ -171,7 +175,7 @@ def as_parameter(values: Tensor, parameter: Tensor) -> nn.Parameter:
     made = nn.Parameter(values, parameter.requires_grad)
     own: Any = type(parameter) if issubclass(type(parameter), nn.Parameter) else nn.Parameter
     made.__class__ = getattr(own, "_users_class", own)
-    vars(made).update({key: value for key, value in vars(parameter).items() if key not in (_SOURCE, "_is_param")})
+    vars(made).update({key: value for key, value in vars(parameter).items() if key not in (_SOURCE, PARAMETER_MARK)})
     return made
 
 
@@ -198,8 +202,9 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.Tag.inplace_view in op.tags or op.overloadpacket is aten.record_stream:
         culprit = next(arg for arg in args if isinstance(arg, StandIn))
         culprit.refuse(f"take part in {op.overloadpacket.__name__}()", "Use a clone(), or do it before shard()")
-    # Under inference mode, operators that are made of others get here whole.
-    if torch.is_inference_mode_enabled() and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+    # Under inference mode, or from inside another subclass, operators that are made of others get here whole.
+    composite = op.is_view or torch.is_inference_mode_enabled()  # `to` and `reshape` are views only at times
+    if composite and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     if "c10d" in op.namespace and op.overloadpacket.__name__.endswith("_"):
         targets: list[Hollow] = []
