@@ -19,6 +19,7 @@ from zeroshard._engine.state import Member, Unit
 from zeroshard._errors import UnsupportedError
 from zeroshard._plan.packed import is_wrapper
 from zeroshard._torch_private import (
+    PARAMETER_MARK,
     DispatchMode,
     dtensor_around,
     local_of,
@@ -145,7 +146,7 @@ class _Hooks:
 
 def _base(tensor: Any) -> _Gathered | _Cast | None:
     base = _BASES.get(storage_number(tensor)) if isinstance(tensor, Tensor) else None
-    return base if base is None or type(tensor) is Tensor or hasattr(tensor, "_is_param") else None
+    return base if base is None or type(tensor) is Tensor or hasattr(tensor, PARAMETER_MARK) else None
 
 
 def _weight(tensor: Tensor) -> _Weight | None:

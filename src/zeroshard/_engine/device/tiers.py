@@ -14,13 +14,12 @@ from torch import Tensor
 
 from zeroshard._engine.device.arena import Arena
 from zeroshard._engine.device.heap import trim_large_heap
-from zeroshard._engine.device.memory import HOST, allocate
+from zeroshard._engine.device.memory import HOST, aligned, allocate
 from zeroshard._errors import StorageError
 
 _log = logging.getLogger("zeroshard")
 # Linux 5.14 has these, and Python's mmap does not name them.
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23
-_ALIGNMENT_BYTES = 64
 _NOTHING = nullcontext()
 
 
@@ -58,7 +57,7 @@ class Tier:
 
 def pinned_blocks(sizes: Sequence[int]) -> list[int]:
     """PyTorch rounds a pinned block up to a power of two. These are such blocks, for tensors of these sizes."""
-    if not (sizes := [_aligned(nbytes) for nbytes in sizes if nbytes]):
+    if not (sizes := [aligned(nbytes) for nbytes in sizes if nbytes]):
         return []
     whole = 1 << (sum(sizes) - 1).bit_length()
     free, rest = whole // 2, []
@@ -68,10 +67,6 @@ def pinned_blocks(sizes: Sequence[int]) -> list[int]:
         else:
             rest.append(nbytes)
     return min([whole], [whole // 2, *pinned_blocks(rest)], key=sum) if len(rest) < len(sizes) else [whole]
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
 
 class PinnedTier(Tier):
@@ -87,7 +82,7 @@ class PinnedTier(Tier):
         self._pin = True
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
-        if not (nbytes := _aligned(numel * dtype.itemsize)):
+        if not (nbytes := aligned(numel * dtype.itemsize)):
             return super().allocate(numel, dtype)
         while (block := next((i for i, free in enumerate(self._free) if len(free) >= nbytes), None)) is None:
             self._free.append(self._new_block((self._planned or pinned_blocks([nbytes])).pop(0)))

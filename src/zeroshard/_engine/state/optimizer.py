@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zeroshard._engine.device import Tier, carve
+from zeroshard._engine.device import aligned, carve
 from zeroshard._engine.state.member import Member
 from zeroshard._engine.state.unit import Unit
 from zeroshard._torch_private import tree_map_only
 
 State = dict[str, Any]
-
-_ALIGNMENT_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -48,15 +46,11 @@ class OptimizerShards:
 
     def __init__(self, index: int, units: list[Unit], *, pack: bool) -> None:
         self.index = index
-        self.tier = units  # TRANSITION
         self._units = units
         self.states: dict[Member, State] = {}  # of the members that this rank owns a part of
         self.stateful: set[int] = set()  # the units that it has stepped
         self._pack = pack
         self._packed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    def tier_of(self, member: Member) -> Tier:
-        return self.tier if isinstance(self.tier, Tier) else self._units[member.unit].tiers.optimizer  # TRANSITION
 
     def tensors(self, unit: Unit) -> list[Tensor]:
         states = (self.states.get(member, {}) for member in unit.members)
@@ -65,7 +59,7 @@ class OptimizerShards:
     def part(self, member: Member, key: str) -> Tensor:
         """This rank's part, flat, of a tensor that is sharded like the parameter."""
         if not member.owned:
-            return torch.empty(0, device=self.tier_of(member).device)
+            return torch.empty(0, device=self._units[member.unit].tiers.optimizer.device)
         value: Tensor = self.states[member][key]
         return value.view(-1)
 
@@ -115,7 +109,7 @@ class OptimizerShards:
         ]
         if not loose:
             return
-        sizes = [-(-value.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for _, _, value in loose]
+        sizes = [aligned(value.nbytes) for _, _, value in loose]
         allocate = tier.allocate_stationary if unit.tiers.visited is None else tier.allocate
         block, offset = allocate(sum(sizes), torch.uint8), 0
         with tier.using(block, write=True):

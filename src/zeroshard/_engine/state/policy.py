@@ -36,6 +36,11 @@ class Tiers:
     def offloaded(self) -> bool:
         return self.parameters.offloaded or self.optimizer.offloaded
 
+    @property
+    def gradients_stay(self) -> bool:
+        """Whether they are on the device on all ranks. State that may visit it, a budget can move on one rank alone."""
+        return not self.optimizer.offloaded and self.visited is None
+
 
 class Offload(NamedTuple):
     """Which of a unit's `Tiers` are off the device."""
