@@ -50,10 +50,11 @@ def step(session) -> None:
         transfer(Ask.REDUCE, "reduce", unit)
     session.end_pass()
     usage = {str(unit): ["fff", 0] for unit in range(UNITS)}
-    session.short_meeting("the end of a backward pass", usage, CALL_TIMEOUT_SECS, len)
+    with session.meeting("the end of a backward pass", usage, CALL_TIMEOUT_SECS, brief=True):
+        pass
     transfer(Ask.GATHER, "norms", ",".join(f"{unit}:fff" for unit in range(UNITS)), patience=GRACE_SECS)
-    for call in ("clipping", "optimizer.step()"):
-        with session.meeting(call, "fff" * UNITS, CALL_TIMEOUT_SECS):
+    for call in ("clipping", "optimizer.step()"):  # Scaling gradients cannot fail, so the engine makes that brief.
+        with session.meeting(call, "fff" * UNITS, CALL_TIMEOUT_SECS, brief=call == "clipping"):
             pass
 
 

@@ -9,7 +9,6 @@ from tests.coordination.table import Table
 from tests.coordination.test_rounds import SETTLING, Stack, rounds_of
 from tests.models import WIDTH, Block
 from tests.reference import compare, run, sampled
-from zeroshard._engine import sharded_of
 from zeroshard._engine.schedule import Ask
 
 LINKS = [{"transport": "network"}, {"device": "emu"}]
@@ -36,8 +35,6 @@ class Mixing(Stack):
 def in_pairs(job):
     pair, across = (dist.new_subgroups_by_enumeration(ranks)[0] for ranks in ([[0, 1], [2, 3]], [[0, 2], [1, 3]]))
     model, optimizer = job.prepare(Mixing(), units=[Block])
-    if job.sharded:
-        sharded_of(model).engine.session.group = 0b11 << job.rank // 2 * 2
 
     def step(*detour):
         job.backward(model(job.data(4, WIDTH), pair, *detour).square().mean() / 100)

@@ -26,7 +26,6 @@ class Spread:
     route_of: dict[int, int] = field(default_factory=dict)  # by the id of a parameter
     splits: dict[int, Split] = field(default_factory=dict)  # likewise
     outside: list[dist.ProcessGroup] = field(default_factory=list)  # along which plain tensors are replicas
-    exchanging: list[int] = field(default_factory=list)  # the ranks that send tokens to this one's experts
 
 
 def find_spread(
@@ -69,8 +68,6 @@ def find_spread(
     for key, (_, place, inside) in places.items():
         along = {dim: partners(place.mesh.get_group(dim)) for dim in place.splits}
         spread.splits[key] = Split(**vars(place), partners=along, inside=inside)
-        for dim in inside.intersection(along):
-            spread.exchanging = list(map(session.names.index, dist.get_process_group_ranks(along[dim].group)))
         groups = [place.mesh.get_group(dim) for dim in range(place.mesh.ndim) if dim not in inside]
         spread.outside += [group for group in groups if group not in spread.outside]
     return spread

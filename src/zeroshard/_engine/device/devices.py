@@ -4,7 +4,6 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterator
-from concurrent import futures
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
@@ -16,11 +15,8 @@ from torch import Tensor
 from zeroshard._engine.device.heap import trim_heap
 from zeroshard._engine.device.memory import HOST, allocate, release_constants
 from zeroshard._engine.device.waits import Cause, Waits
-from zeroshard._engine.device.worker import Worker
+from zeroshard._engine.device.worker import Watch, Worker, finish
 from zeroshard._torch_private import foreach_norm
-
-# Waits, with a deadline, until `ready(seconds)` is true; that may block for those seconds. The text says for what.
-Watch = Callable[[Callable[[float], bool], str], None]
 
 
 class Stream(IntEnum):
@@ -76,10 +72,8 @@ class Device:
 
     def synchronize(self, work: Work) -> None:
         """Stop this thread until `work` is done."""
-        if (future := work.event) is not None:
-            if not future.done():
-                self._watch(lambda seconds: bool(futures.wait([future], seconds).done), work.what)
-            future.result()
+        if work.event is not None:
+            finish(work.event, self._watch, work.what)
 
     def mark(self, what: str = "the device's work") -> Work:
         """All that has been computed so far."""

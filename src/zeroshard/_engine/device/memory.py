@@ -13,6 +13,7 @@ from torch import Tensor
 from zeroshard._torch_private import NoGrad, in_any_mode, out_of_all_modes
 
 HOST = torch.device("cpu")
+_ALIGNMENT_BYTES = 64
 _OWN_MAPPING_BYTES = 1 << 20
 _FINGERPRINT_WORDS = 1 << 19
 
@@ -20,6 +21,11 @@ _FINGERPRINT_WORDS = 1 << 19
 def plain() -> AbstractContextManager[None]:
     """For our own tensor code: no autograd, and none of the modes or transforms that the user's code may be in."""
     return out_of_all_modes() if in_any_mode() else NoGrad()
+
+
+def aligned(nbytes: int) -> int:
+    """The room that a tensor of this size takes in a block that it shares with others."""
+    return -(-nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
 
 def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -3,7 +3,18 @@
 import queue
 import threading
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
+
+# Waits, with a deadline, until `ready(seconds)` is true; that may block for those seconds. The text says for what.
+Watch = Callable[[Callable[[float], bool], str], None]
+
+
+def finish(future: Future[None], watch: Watch, what: str) -> None:
+    """Wait for a job, and raise its error."""
+    if not future.done():
+        watch(lambda seconds: bool(futures.wait([future], seconds).done), what)
+    future.result()
 
 
 class Worker:

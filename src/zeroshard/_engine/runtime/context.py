@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zeroshard._engine.comm import Peers, Wire, subgroup
-from zeroshard._engine.device import Worker
+from zeroshard._engine.device import Worker, finish
 from zeroshard._engine.schedule import Card, Session
 from zeroshard._torch_private import is_destroyed, store_of
 
@@ -49,9 +49,7 @@ class Context:
         self.finish(self.side.submit(job), what, timeout)
 
     def finish(self, future: futures.Future[None], what: str, timeout: float) -> None:
-        if not future.done():
-            self.session.wait(lambda seconds: bool(futures.wait([future], seconds).done), what, timeout)
-        future.result()
+        finish(future, functools.partial(self.session.wait, timeout=timeout), what)
 
     def end(self) -> None:
         """At exit."""

@@ -115,6 +115,7 @@ class Reductions:
             gradient.reductions += 1
             gradient.inbox = gradient.inbox or Sum(unit.members, torch.empty_like(received), Tier(HOST))
             gradient.inbox.values().add_(received, alpha=1 / self._transfers.route(unit).peers.size)
+        self._side.confirm(response)
 
     def abandon(self) -> None:
         """A backward pass has ended in an exception, at a different point on each rank."""

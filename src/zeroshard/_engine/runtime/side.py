@@ -49,7 +49,8 @@ class SidePath:
         parts = ranges(self._device.to_host(buffer, self._device.mark()), unit.layout.cuts)
         self._handed.put(parts[(owners := self._owners(response)).rank])
         self._await(response, sends=[(rank, parts[rank]) for rank in owners.others])
-        self._transfers.context.session.await_side(response.side, self._transfers.policy.timeout)
+        self._await(response, receives=[(rank, _receipt()) for rank in owners.others], receipts=True)
+        self._transfers.context.session.server.await_served(response.side, self._transfers.policy.timeout)
 
     def fetch(self, response: Response) -> list[Any]:
         """The other owners' answers."""
@@ -91,19 +92,24 @@ class SidePath:
                 self._move(response, receives=[(rank, part)])
                 yield part
 
+    def confirm(self, response: Response) -> None:
+        """The givers may go on. After a barrier of the user's, every owner thus has all that was sent before it."""
+        self._move(response, sends=[(rank, _receipt()) for rank in self.readers(response)], receipts=True)
+
     def _owners(self, response: Response) -> Peers:
         return self._offers.route(response.key[1:]).peers
 
-    def _await(self, response: Response, sends: _Messages = (), receives: _Messages = ()) -> None:
-        timeout = self._transfers.policy.timeout
-        self._transfers.context.aside(lambda: self._move(response, sends, receives), _WHAT, timeout)
+    def _await(self, response: Response, **messages: Any) -> None:
+        self._transfers.context.aside(lambda: self._move(response, **messages), _WHAT, self._transfers.policy.timeout)
 
-    def _move(self, response: Response, sends: _Messages = (), receives: _Messages = ()) -> None:
+    def _move(
+        self, response: Response, sends: _Messages = (), receives: _Messages = (), receipts: bool = False
+    ) -> None:
         ranks = self._owners(response).ranks
         outgoing = [(ranks[rank], tensor) for rank, tensor in sends]
         incoming = [(ranks[rank], tensor) for rank, tensor in receives]
-        self.bytes_sent += sum(tensor.nbytes for _, tensor in outgoing)
-        self._transfers.context.wire.move(_TAGS + response.side % _TAGS, outgoing, incoming)
+        self.bytes_sent += 0 if receipts else sum(tensor.nbytes for _, tensor in outgoing)
+        self._transfers.context.wire.move(_TAGS + (2 * response.side + receipts) % _TAGS, outgoing, incoming)
 
     def _warn(self) -> None:
         if not self._warned:
@@ -112,3 +118,7 @@ class SidePath:
                 "This rank needs sharded state while another is busy elsewhere, so it goes through host memory, which "
                 "is slow. To evaluate or generate on one rank, put all ranks inside `with zeroshard.gathered(model):`."
             )
+
+
+def _receipt() -> Tensor:
+    return torch.zeros(1, dtype=torch.uint8, device=HOST)

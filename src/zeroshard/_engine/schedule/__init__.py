@@ -2,14 +2,14 @@
 
 from zeroshard._engine.schedule import reports
 from zeroshard._engine.schedule.joining import Card, connect, introduce
+from zeroshard._engine.schedule.order import GRACE_SECS
 from zeroshard._engine.schedule.protocol import Ask, Key, Request, Response, mask_of, ranks_in
-from zeroshard._engine.schedule.session import GRACE_SECS, Client, Meeting, Session
+from zeroshard._engine.schedule.session import Meeting, Session
 
 __all__ = [
     "GRACE_SECS",
     "Ask",
     "Card",
-    "Client",
     "Key",
     "Meeting",
     "Request",

@@ -1,13 +1,24 @@
 """The rules that turn the ranks' requests into responses. A pure state machine: no sockets, threads or clock."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from zeroshard._engine.schedule import reports
 from zeroshard._engine.schedule.health import PROBE_SECS, Health
 from zeroshard._engine.schedule.parties import Parties, Party, leading, ranks_of
-from zeroshard._engine.schedule.protocol import Ask, Down, Message, Request, Response, Sighting, encode, ranks_in
+from zeroshard._engine.schedule.protocol import (
+    Ask,
+    Down,
+    Message,
+    Request,
+    Response,
+    Sighting,
+    busiest_group,
+    encode,
+    ranks_in,
+)
 
 Send = Callable[[int, Down, Message], None]
 
@@ -165,11 +176,15 @@ class Coordinator:
             headline = "The ranks' gradients are not of the same passes."
             return self._refuse(self._health.report(headline, reports.ABANDONED, passes), self._everyone)
         notes: dict[bytes, list[Any]] = {}
+        groups = Counter[int]()  # each with the ranks whose busiest it is
         for party in sorted(parties, key=_lowest_rank):
             notes.setdefault(encode({"": party.asked.note}), [0, party.asked.note])[0] |= party.ranks
+            groups[busiest_group(party.asked.counts, self._everyone)] |= party.ranks
         self._meetings += 1
-        distinct = [(ranks, note) for ranks, note in notes.values()]
-        self._answer(Response(Ask.MEET, first.key, self._everyone, after=self._side, notes=distinct), self._everyone)
+        response = Response(Ask.MEET, first.key, self._everyone, after=self._side)
+        response.notes = [(ranks, note) for ranks, note in notes.values()]
+        response.grouped = all(group == ranks for group, ranks in groups.items())
+        self._answer(response, self._everyone)
         self._parties.reset()
         return True
 

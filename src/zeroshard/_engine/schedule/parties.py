@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from zeroshard._engine.schedule.protocol import ON_DEVICE, Counts, Request, Sighting
+from zeroshard._engine.schedule.protocol import ON_DEVICE, Counts, Request, Sighting, members_of
 
 
 @dataclass(eq=False)
@@ -73,7 +73,7 @@ def leading(parties: list[Party], others: list[Party], *, on_device: bool = Fals
     """Those of `parties` that have issued a collective of the user's that one of `others` has yet to issue."""
     least: Counts = {}
     for group in {group for party in parties for group in party.seen.counts}:
-        members = int(group.removesuffix(ON_DEVICE), 16)
+        members = members_of(group)
         counts = [other.seen.counts.get(group, 0) for other in others if other.ranks & members]
         if counts and (group.endswith(ON_DEVICE) or not on_device):
             least[group] = min(counts)

@@ -71,6 +71,7 @@ class Response:
     firm: bool = False
     granted: bool = False  # all ranks made the same offer, and must now launch it
     void: bool = False  # a reduction of a pass that other ranks abandoned: nothing is sent
+    grouped: bool = False  # at a meeting: the ranks' busiest groups divide them
     notes: list[tuple[int, Any]] = field(default_factory=list)  # a meeting's distinct notes, with their ranks
     error: str | None = None
 
@@ -100,6 +101,17 @@ def mask_of(indices: Iterable[int]) -> int:
 
 def ranks_in(mask: int) -> list[int]:
     return [index for index, bit in enumerate(reversed(f"{mask:b}")) if bit == "1"]
+
+
+def members_of(group: str) -> int:
+    """The ranks of a key of `Counts`."""
+    return int(group.removesuffix(ON_DEVICE), 16)
+
+
+def busiest_group(counts: Counts, everyone: int) -> int:
+    """The ranks, fewer than all, among which one has issued the most collectives. 0 if there are none."""
+    groups = [(count, members_of(group)) for group, count in counts.items()]
+    return max((each for each in groups if each[1] != everyone), default=(0, 0))[1]
 
 
 def encode(message: Message) -> bytes:

@@ -1,4 +1,4 @@
-"""A rank's side of the agreement: transfers, passes and meetings."""
+"""A rank's rounds with the coordinator, for transfers and for meetings."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from torch import OutOfMemoryError
 
@@ -15,43 +15,16 @@ from zeroshard._engine.device import Worker
 from zeroshard._engine.schedule import reports
 from zeroshard._engine.schedule.joining import Link
 from zeroshard._engine.schedule.line import Line, fatal_exception
-from zeroshard._engine.schedule.passes import Break, Grant, Recorder
-from zeroshard._engine.schedule.protocol import (
-    ON_DEVICE,
-    Ask,
-    Counts,
-    Key,
-    Message,
-    Request,
-    Response,
-    Sighting,
-    ranks_in,
-)
+from zeroshard._engine.schedule.order import Order
+from zeroshard._engine.schedule.passes import Break
+from zeroshard._engine.schedule.protocol import ON_DEVICE, Ask, Key, Message, Request, Response, Sighting, ranks_in
+from zeroshard._engine.schedule.server import DROPPED, Client, Server
 from zeroshard._errors import RankError, UnsupportedError
 from zeroshard._torch_private import abort_groups
 
 _Result = TypeVar("_Result")
 
-GRACE_SECS = 60.0  # how long a gather that all ranks are likely to want waits for a late one
 _FAILED_SECS = 5.0  # how long a rank that has failed in a meeting waits for ranks that may be stuck in its transfers
-_DROPPED = "dropped"
-_FORWARD = ("train", "evaluate")  # the kinds of pass that add to no sum
-
-
-class Client(Protocol):
-    """What a sharded model does for other ranks."""
-
-    def join(self, key: Key, *, void: bool) -> None:
-        """Launch a transfer that only others want. `void` says that its result must be thrown away."""
-
-    def serve(self, response: Response) -> None:
-        """Play the owner's part in a side transfer. Called on another thread, so it launches nothing."""
-
-    def all_announced(self, turn: int) -> None:
-        """All ranks have called `announce` alike. Called on another thread."""
-
-    def release(self) -> None:
-        """No rank needs this model any more. Called on another thread."""
 
 
 @dataclass
@@ -71,7 +44,6 @@ class Session:
         self.timeout = 600.0  # that of the latest model, for waits that belong to none
         self.recover: Callable[[], None] = lambda: None  # ends a pass that an exception has left open
         self.thread = threading.get_ident()  # the one that runs the user's loop
-        self.group = 0  # this rank's, as a mask, if all ranks are divided into groups. Set it inside a meeting
         self.meetings = 0
         self.launches = 0  # equal on all ranks whenever they meet
         self.issued = 0  # the collectives that those launches have made
@@ -79,16 +51,13 @@ class Session:
         self.waited_for_ranks = 0.0  # the part of `waited` that was spent in rounds
         self.exchanging = False  # inside a request or a launch, where nothing else may begin
         self.in_meeting: str | None = None
-        self._others, self._process, self._everyone = others, os.getpid(), (1 << self.size) - 1
-        self._recorder, self._grant = Recorder(), Grant()
-        self._counts: Counts = {}
-        self._abandoned = self._served = self._side_done = self._meetings_left = 0
+        self._others, self._process = others, os.getpid()
+        self._order = Order(self.size, self._join_granted, self._may_skip)
         self._waiting = self._interrupted = ""
         self._postponed = False  # the last catch-up ran out of memory, and can be tried again
         self._dropped: list[int] = []
         self._living: set[int] = set()
-        self._changed = threading.Condition()
-        self._server = Worker("server", self.give_up)
+        self.server = Server(self.clients, self.wait, Worker("server", self.give_up))
         self.line = None if link is None else Line(link, self)
 
     @property
@@ -102,82 +71,67 @@ class Session:
 
     def begin_pass(self, kind: Hashable, label: Hashable = None) -> bool:
         """Returns whether this is the outermost pass, which the caller must then end."""
-        if self._recorder.current is not None:
+        if self._order.recorder.current is not None:
             return False
-        self._recorder.begin(kind, label)
+        self._order.recorder.begin(kind, label)
         if kind == "train":
             self.thread = threading.get_ident()
         return True
 
     def end_pass(self, *, whole: bool = True, abandoned: bool = False) -> None:
         """`abandoned` is for a backward pass that an exception has ended."""
-        ended, failed = self._recorder.current, abandoned or not whole
-        self._recorder.end(whole=not failed)
-        self._abandoned += abandoned
-        if abandoned or (failed and ended is not None and self._grant.within is ended):
-            self._grant.failed = True
-            self._grant.void |= abandoned or (ended is not None and ended.kind in _FORWARD)
+        self._order.end_pass(whole=whole, abandoned=abandoned)
         if not self.exchanging:
             # An exception holds the pass's activations. If they leave no room, the next call catches up.
-            with suppress(OutOfMemoryError) if failed else nullcontext():
+            with nullcontext() if whole and not abandoned else suppress(OutOfMemoryError):
                 self.catch_up()
 
     def untypical(self) -> None:
         """The next pass will not be like this one."""
-        if self._recorder.current is not None:
-            self._recorder.current.typical = False
+        if (current := self._order.recorder.current) is not None:
+            current.typical = False
 
     def forget_passes(self, number: int) -> None:
         """This client's next passes will not be like its last, so this rank offers none of their records."""
-        self._recorder.forget(number)
+        self._order.recorder.forget(number)
 
     def spared(self) -> None:
         """This rank had no need of a gather. It counts as served, so that the counts still tell which is behind."""
-        self._served += 1
+        self._order.served += 1
 
     def transfer(self, request: Request, launch: Callable[[Response], _Result]) -> _Result:
         """Call `launch` once the transfer has its place in the order that all ranks keep. Any rank may, alone."""
         self.recover()
-        firm = request.patience is None
-        self._recorder.add(Break.CUT if request.ask == Ask.FETCH else (request.key, firm))
-        request.served = self._served = self._served + (request.ask == Ask.GATHER)
+        (order := self._order).want(request)
         self._cut_others()
         with self._exchange():
-            if self.failure is None and self._reach(request.key):
-                self._grant.advance()
+            if self.failure is None and order.reach(request.key):
+                order.grant.advance()
                 return launch(Response(request.ask, request.key, 1 << self.rank))
-            run = self._recorder.expected()
-            if run and run.clients <= self._living and (firm or not (self._grant.entries and self._grant.firm)):
-                request.offer = run.digest
-                if request.patience is not None and self._recorder.current and self._recorder.current.kind == "train":
-                    request.patience = min(GRACE_SECS, request.timeout / 2)
-            response = self._ask(request)
-            if response.granted:
-                self._grant = Grant(run, firm=firm, within=self._recorder.current)
+            run = order.offer(request, self._living)
+            if (response := self._ask(request)).granted:
+                order.granted(run, request)
             return launch(response)
 
     @contextmanager
     def users_collective(self, ranks: int, *, on_device: bool, single: bool) -> Iterator[None]:
         """Around the launch of a collective of the user's among these ranks. A send or a batch is not `single`."""
         self.recover()
-        kind = Break.CUT
-        if single and ranks in (self._everyone, self.group):
-            kind = Break.MARK if ranks == self._everyone else Break.GROUP_MARK
-        self._recorder.add(kind)
-        self.catch_up(kind)
+        order = self._order
+        self.catch_up(kind := order.expect_collective(ranks, single=single))
         if ranks:
-            self._count(ranks, on_device=on_device)
+            order.count(ranks, on_device=on_device)
         yield
-        if self._grant.at(kind):
-            self._pass_mark()
-            if self._grant.within is not self._recorder.current:
+        if order.grant.at(kind):
+            order.pass_mark()
+            if order.grant.within is not order.recorder.current:
                 self.catch_up()
 
     def catch_up(self, before: Break = Break.CUT) -> None:
         """Launch what other ranks may be waiting for."""
-        if self._grant.entries and self.failure is None:
+        if self._order.grant.entries and self.failure is None:
             with self._exchange():
-                self._reach(before)
+                self._order.reach(before)
 
     def meet(self, call: str, note: Any = None, *, timeout: float | None = None, restart: bool = False) -> list[Any]:
         """Wait for all ranks to come to `call`, and return their notes, which are anything that JSON can hold.
@@ -185,7 +139,7 @@ class Session:
         `restart` counts the user's collectives from here on, which mends a count that has gone wrong.
         """
         notes = self._meet(_request(call, note, timeout or self.timeout), restart)
-        self._leave()
+        self.server.left(self.meetings)
         return notes
 
     @contextmanager
@@ -214,10 +168,10 @@ class Session:
                 with self._exchange():
                     yield Meeting(notes)
             finally:
-                self._leave()
+                self.server.left(self.meetings)
             return
         self.thread = threading.get_ident()
-        self._leave()
+        self.server.left(self.meetings)
         with self.agreeing(call, timeout, transfers=transfers) as meeting:
             meeting.notes = notes
             yield meeting
@@ -243,7 +197,7 @@ class Session:
             raise
         finally:
             self.in_meeting = outer
-            self._leave()
+            self.server.left(self.meetings)
         endings = self.meet(end, [None, self.launches, meeting.result], timeout=timeout)
         if failure := self._failure_in(endings):
             raise RankError(failure)
@@ -263,10 +217,10 @@ class Session:
                 f"{subject} is sharded, so a forked process cannot use it. Give that a state_dict() or a deep copy."
             )
 
-    def wait(self, ready: Callable[[float], bool], what: str, timeout: float) -> None:
+    def wait(self, ready: Callable[[float], bool], what: str, timeout: float | None) -> None:
         """Wait for a transfer, but not for a rank that has failed. `ready` may block for the seconds it is given."""
         start, ours = time.perf_counter(), threading.current_thread().name.startswith("zeroshard-")
-        self._waiting = self._waiting if ours else what
+        self._waiting, timeout = self._waiting if ours else what, timeout or self.timeout
         try:
             if self.line is not None:
                 self.line.wait(ready, what, timeout)
@@ -276,14 +230,10 @@ class Session:
             if not ours:
                 self._waiting, self.waited = "", self.waited + time.perf_counter() - start
 
-    def await_side(self, serial: int, timeout: float) -> None:
-        """Wait until this rank has played its part in the side transfers up to `serial`."""
-        self._await(lambda: self._side_done >= serial, "its own part in a side transfer", timeout)
-
     def announce(self, number: int, event: str, turn: int) -> None:
         """Once all ranks have, their clients hear of it. Does not wait, and is safe in a finalizer."""
         if self.line is None:
-            self._all_announced(number, event, turn)
+            self.server.all_announced(number, event, turn)
         else:
             self.line.monitor.send({"announce": [number, event, turn]})
 
@@ -312,7 +262,7 @@ class Session:
                 return
             self.recover()
             self.catch_up()
-            self.line.send(Request(Ask.END, (), "at the end of its program", counts=self._counts))
+            self.line.send(Request(Ask.END, (), "at the end of its program", counts=self._order.counts))
             self.line.receive("", self.timeout)
             self.line.monitor.thread.join(_FAILED_SECS)
         except RankError:
@@ -320,23 +270,20 @@ class Session:
                 sys.stdout.flush()
                 os._exit(1)  # an exit handler has no other way to change the status
         finally:
-            self._server.close(_FAILED_SECS)
+            self.server.close(_FAILED_SECS)
 
     def needs_others(self) -> bool:
         return bool(self.clients or self.in_meeting)
 
     def sight(self) -> Sighting:
-        meetings, counts = self.meetings, self._counts
+        meetings, counts = self.meetings, self._order.counts
         where, blocked, finished = reports.whereabouts(self.thread)
         # On a device a collective returns at once, and the thread blocks in whatever next needs its result.
         blocked |= any(group.endswith(ON_DEVICE) for group in counts)
-        return Sighting(meetings, counts, self._abandoned, self.launches, self._waiting, where, blocked, finished)
+        return Sighting(meetings, counts, self._order.abandoned, self.launches, self._waiting, where, blocked, finished)
 
     def handle(self, message: Message) -> None:
-        if "serve" in message:
-            self._server.submit(lambda: self._serve(Response(**message["serve"])))
-        else:
-            self._server.submit(lambda: self._all_announced(*message["all"]))
+        self.server.handle(message)
 
     @contextmanager
     def _exchange(self) -> Iterator[None]:
@@ -357,44 +304,23 @@ class Session:
             if self._dropped:
                 self._announce_dropped()
 
-    def _reach(self, goal: Key | Break) -> bool:
-        """Launch what the grant has before a transfer or a break. Returns whether that transfer is then its next."""
-        while isinstance(goal, Break) or not self._grant.holds(goal):
-            self._launch_due()
-            if goal is Break.GROUP_MARK or not self._grant.at(Break.GROUP_MARK):
-                return False
-            # No rank of the group can be in a collective of its own that should come after one of all ranks.
-            skip = Request(Ask.SKIP, (self.group,), "leaving out a collective of its group", self.timeout, aside=True)
-            if goal is not Break.MARK and not self._ask(skip).granted:
-                return False
-            self._pass_mark()
-        self._launch_due(until=goal)
-        return True
+    def _join_granted(self, key: Key) -> None:
+        issued, grant = self.issued, self._order.grant
+        try:
+            self.clients[key[0]].join(key, void=grant.void)
+        except OutOfMemoryError:
+            self._postponed = grant.failed and self.issued == issued
+            raise
 
-    def _pass_mark(self) -> None:
-        if self._grant.at(Break.GROUP_MARK):  # other groups cannot go on until this one has passed it
-            self._count(self._everyone, on_device=False)
-        self._grant.advance()
-
-    def _count(self, ranks: int, *, on_device: bool) -> None:
-        group = f"{ranks:x}" + ON_DEVICE * on_device
-        self._counts = {**self._counts, group: self._counts.get(group, 0) + 1}
-
-    def _launch_due(self, until: Key | None = None) -> None:
-        while (key := self._grant.due()) is not None and key != until:
-            issued = self.issued
-            try:
-                self.clients[key[0]].join(key, void=self._grant.void)
-            except OutOfMemoryError:
-                self._postponed = self._grant.failed and self.issued == issued
-                raise
-            self._grant.advance()
+    def _may_skip(self, group: int) -> bool:
+        request = Request(Ask.SKIP, (group,), "leaving out a collective of its group", self.timeout, aside=True)
+        return self._ask(request).granted
 
     def _cut_others(self) -> None:
         """A rank that waits here may be keeping those of another session waiting."""
         for other in self._others:
             if other is not self and self.size > 1:
-                other._recorder.add(Break.CUT)
+                other._order.recorder.add(Break.CUT)
                 other.catch_up()
 
     def _ask(self, request: Request) -> Response:
@@ -402,16 +328,13 @@ class Session:
         if self.line is None:
             return Response(request.ask, request.key, 1, notes=[(1, request.note)])
         self.line.monitor.check()
-        request.counts, request.abandoned = self._counts, self._abandoned
+        request.counts, request.abandoned = self._order.counts, self._order.abandoned
         start, before = time.perf_counter(), self.waited
         self.line.suspect(None)
         self.line.send(request)
         while response := self.line.receive(request.doing, request.timeout):
-            self.await_side(response.after, request.timeout)
-            # All ranks are at one point, so they may drop the rest of a grant. A timer must not decide that for a sum.
-            together = not (response.side or response.void or response.ask == Ask.SKIP)
-            if response.ask == Ask.MEET or (together and response.firm >= self._grant.firm):
-                self._grant = Grant()
+            self.server.await_served(response.after, request.timeout)
+            self._order.hear(response)
             if response.ranks >> self.rank & 1:
                 break
             self.clients[response.key[0]].join(response.key, void=False)
@@ -420,22 +343,20 @@ class Session:
         self.waited, self.waited_for_ranks = before + seconds, self.waited_for_ranks + seconds
         self.line.suspect(request.timeout)
         if response.error is not None:
-            self._abandoned = 0
+            self._order.abandoned = 0
             raise RankError(response.error)
         return response
 
     def _meet(self, request: Request, restart: bool = False) -> list[Any]:
         self.recover()
-        self._recorder.add(Break.CUT)
+        self._order.recorder.add(Break.CUT)
         self._cut_others()
         with self._exchange():
             if self.failure is None:
-                self._reach(Break.CUT)
-            (_, first), *others = self._ask(request).notes
-            self._counts = {} if restart else self._counts
-            self._abandoned = self._served = 0
+                self._order.reach(Break.CUT)
+            self._order.met(response := self._ask(request), restart=restart)
             self.meetings += 1
-        self._recorder.met()
+        (_, first), *others = response.notes
         notes = [first] * self.size
         for ranks, note in others:
             for rank in ranks_in(ranks):
@@ -454,37 +375,11 @@ class Session:
             self.line.monitor.check()
         return failure
 
-    def _leave(self) -> None:
-        with self._changed:
-            self._meetings_left = self.meetings
-            self._changed.notify_all()
-
-    def _await(self, condition: Callable[[], bool], what: str, timeout: float) -> None:
-        def ready(seconds: float) -> bool:
-            with self._changed:
-                return self._changed.wait_for(condition, seconds)
-
-        if not ready(0):
-            self.wait(ready, what, timeout)
-
     def _announce_dropped(self) -> None:
         """Not while a grant may still name the client."""
-        while self._dropped and not (self.exchanging or self._grant.entries):
-            self._recorder.forget(number := self._dropped.pop())
-            self.announce(number, _DROPPED, 0)
-
-    def _serve(self, response: Response) -> None:
-        self._await(lambda: self._meetings_left >= response.meetings, "the end of a meeting", self.timeout)
-        self.clients[response.key[0]].serve(response)
-        with self._changed:
-            self._side_done = response.side
-            self._changed.notify_all()
-
-    def _all_announced(self, number: int, event: str, turn: int) -> None:
-        if event == _DROPPED:
-            self.clients.pop(number).release()
-        elif (client := self.clients.get(number)) is not None:
-            client.all_announced(turn)
+        while self._dropped and not (self.exchanging or self._order.grant.entries):
+            self.forget_passes(number := self._dropped.pop())
+            self.announce(number, DROPPED, 0)
 
 
 def _request(call: str, note: Any, timeout: float) -> Request:
