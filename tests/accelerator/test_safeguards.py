@@ -68,7 +68,10 @@ SAFEGUARDS = {
     ),
     "a reduction is awaited": ("runtime.reductions:Reductions", "drain", "self._transfers.wait(", trains, {}),
     "new weights are awaited": ("runtime.stepper:Stepper", "_finish", "self._transfers.wait(", trains, {"stage": 2}),
-    "the host awaits gradients": ("runtime.engine:Engine", "finalize", "self.device.synchronize(", trains, OFFLOAD),
+    "the host awaits gradients": (
+        *("runtime.meetings:Meetings", "finalize", "transfers.device.synchronize("),
+        *(trains, OFFLOAD),
+    ),
     "the host awaits weights": (
         *("runtime.stepper:Stepper", "_opened", "self._device.synchronize("),
         *(trains, OPTIMIZER_ONLY),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from zeroshard._engine.attach.bindings import BINDINGS, Binding, Bindings
 from zeroshard._engine.attach.registry import sharded_of
 from zeroshard._engine.device import HOST, plain
-from zeroshard._engine.runtime import Engine, finish_backward
+from zeroshard._engine.runtime import Backward, Engine, Life
 from zeroshard._engine.schedule import Session
 from zeroshard._engine.state import Unit
 from zeroshard._errors import UnsupportedError
@@ -31,8 +31,8 @@ class _Pass:
 
     def __init__(self) -> None:
         self.sessions: dict[Session, bool] = {}  # and whether this is their outermost pass
-        self.engines: dict[Engine, None] = {}  # those that it has had a gradient for
-        self.awaited: dict[Unit, tuple[Engine, set[Binding]]] = {}  # the units that have some of their gradients
+        self.models: dict[Backward, None] = {}  # those that it has had a gradient for
+        self.awaited: dict[Unit, tuple[Backward, set[Binding]]] = {}  # the units that have some of their gradients
 
         def end() -> None:
             self._end()
@@ -43,16 +43,16 @@ class _Pass:
 
     def attend(self, session: Session) -> None:
         if session not in self.sessions:
-            self.sessions[session] = session.begin_pass(tuple(engine.syncing for engine in _engines(session)))
+            self.sessions[session] = session.begin_pass(tuple(model.syncing for model in _models(session)))
 
     @functools.cached_property
     def reaches_parameters(self) -> bool:
         trainable = (binding for binding in reversed(list(BINDINGS.values())) if binding.leaf.requires_grad)
         return any(binding.accumulator and will_reach(binding.accumulator, if_returned=False) for binding in trainable)
 
-    def take(self, binding: Binding, siblings: list[Binding], gradient: Tensor | None) -> None:
+    def take(self, binding: Binding, siblings: Bindings, model: Backward, gradient: Tensor | None) -> None:
         unit = binding.unit
-        _, awaited = self.awaited.get(unit) or self._enter(unit, binding.engine, siblings)
+        _, awaited = self.awaited.get(unit) or self._enter(unit, model, siblings.of[unit])
         if gradient is not None:
             unit.gradient.add(binding.member.index, gradient, unit.kind.reduce)
         awaited.discard(binding)
@@ -62,43 +62,38 @@ class _Pass:
     def close(self, *, abandoned: bool) -> None:
         _Pass.current = None
         for session, outermost in self.sessions.items():
-            lost = abandoned and any(engine.session is session for engine in self.engines)
+            lost = abandoned and any(model.session is session for model in self.models)
             if outermost or lost:
                 session.end_pass(whole=not abandoned, abandoned=lost)
-            for engine in _engines(session) if lost else ():
-                engine.reductions.abandon()
+            for model in _models(session) if lost else ():
+                model.abandon()
 
-    def _enter(self, unit: Unit, engine: Engine, bindings: list[Binding]) -> tuple[Engine, set[Binding]]:
-        self.attend(engine.session)
-        self.engines[engine] = None
+    def _enter(self, unit: Unit, model: Backward, bindings: list[Binding]) -> tuple[Backward, set[Binding]]:
+        self.attend(model.session)
+        self.models[model] = None
         # A unit with an unused parameter must not keep its gradients for the rest of the pass.
         for other, (_, waiting) in list(self.awaited.items()):
             if not any(will_reach(binding.accumulator, if_returned=False) for binding in waiting):
                 self._complete(other)
-        engine.vacate()
-        engine.reductions.begin(unit)
-        self.awaited[unit] = engine, {binding for binding in bindings if binding.leaf.requires_grad}
+        model.begin(unit)
+        self.awaited[unit] = model, {binding for binding in bindings if binding.leaf.requires_grad}
         return self.awaited[unit]
 
     def _complete(self, unit: Unit) -> None:
-        engine, _ = self.awaited.pop(unit)
-        engine.unsharder.let_go(unit)
-        with plain():
-            engine.reductions.complete(unit, syncing=engine.syncing)
+        self.awaited.pop(unit)[0].complete(unit)
 
     def _end(self) -> None:
         for unit in list(self.awaited):
             self._complete(unit)
         self.close(abandoned=False)
-        for engine in self.engines:
-            if not engine.syncing:
-                engine.reductions.drain()
-                engine.unsharder.rest()
-        for session in sorted({e.session for e in self.engines if e.syncing}, key=lambda session: session.names):
+        for model in self.models:
+            if not model.syncing:
+                model.end_alone()
+        for session in sorted({m.session for m in self.models if m.syncing}, key=lambda session: session.names):
             _finish(session)
 
 
-def watch(binding: Binding, bindings: Bindings) -> None:
+def watch(binding: Binding, bindings: Bindings, model: Backward | None = None) -> None:
     """Take the parameter's gradients just before autograd would put them in `.grad`, after the user's own hooks."""
     parameter = binding.parameter
     if parameter.is_floating_point() or parameter.is_complex():
@@ -106,7 +101,11 @@ def watch(binding: Binding, bindings: Bindings) -> None:
         with torch.inference_mode(False), torch.enable_grad():
             binding.accumulator = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
             # Weak references, since the garbage collector cannot see a cycle that runs through autograd.
-            hook = functools.partial(_capture, weakref.ref(binding), weakref.ref(bindings), _unshared_use_count())
+            hook = functools.partial(
+                _capture,
+                *map(weakref.ref, (binding, bindings, model or binding.engine.backward)),
+                _unshared_use_count(),
+            )
         parameter.requires_grad_(trainable)
         binding.accumulator.register_prehook(hook)
 
@@ -116,7 +115,7 @@ def attend(session: Session) -> bool:
     if not in_backward():
         return False
     (running := _running()).attend(session)
-    return bool(running.engines) or running.reaches_parameters
+    return bool(running.models) or running.reaches_parameters
 
 
 def recover() -> None:
@@ -131,16 +130,22 @@ def skip_backward(model: nn.Module) -> None:
 
     The rank adds zero to the sum of gradients, which is still divided by the number of ranks.
     """
-    if (engine := sharded_of(model).engine).syncing:
-        _finish(engine.session)
+    if (backward := sharded_of(model).engine.backward).syncing:
+        _finish(backward.session)
 
 
 @never_compiled
 def _capture(
-    weak: weakref.ref[Binding], bindings: weakref.ref[Bindings], unshared: int, gradients: Sequence[Tensor | None]
+    its_binding: weakref.ref[Binding],
+    its_siblings: weakref.ref[Bindings],
+    its_model: weakref.ref[Backward],
+    unshared: int,
+    gradients: Sequence[Tensor | None],
 ) -> tuple[None] | None:
-    binding, siblings, gradient = weak(), bindings(), gradients[0]
-    if binding is None or siblings is None or binding.engine.released or not binding.leaf.requires_grad:
+    binding, siblings, model, gradient = its_binding(), its_siblings(), its_model(), gradients[0]
+    if binding is None or siblings is None or model is None:
+        return None
+    if model.lifetime.state is Life.RELEASED or not binding.leaf.requires_grad:
         return None
     if has_accumulation_hooks(binding.parameter):
         raise UnsupportedError(
@@ -159,7 +164,7 @@ def _capture(
             gradient = gradient.clone()
         if binding.place is not None:
             gradient = binding.place.share_of(gradient, binding.unit.kind.reduce)
-    _running().take(binding, siblings.of[binding.unit], gradient)
+    _running().take(binding, siblings, model, gradient)
     return (None,)
 
 
@@ -179,10 +184,9 @@ def _running() -> _Pass:
     return _Pass.current
 
 
-def _engines(session: Session) -> list[Engine]:
-    return [client for client in list(session.clients.values()) if isinstance(client, Engine)]
+def _models(session: Session) -> list[Backward]:
+    return [client.backward for client in list(session.clients.values()) if isinstance(client, Engine)]
 
 
 def _finish(session: Session) -> None:
-    awake = (engine for engine in _engines(session) if not (engine.released or engine.asleep))
-    finish_backward([engine for engine in awake if engine.syncing])
+    Backward.end_together([model for model in _models(session) if model.syncing and model.lifetime.state is Life.AWAKE])

@@ -42,6 +42,7 @@ class Binding:
         self, parameter: nn.Parameter, member: Member, engine: Engine, lease: weakref.ref[Lease], copies: Copies
     ) -> None:
         self.parameter, self.member, self.engine, self.unit = parameter, member, engine, engine.units[member.unit]
+        self.store = engine.store
         self.users_class, self.resting_class = type(parameter), type(parameter)
         if local_of(parameter) is parameter:
             self.resting_class = class_beside(StandIn, type(parameter))
@@ -63,7 +64,7 @@ class Binding:
         self._gradient = self.source(GRADIENT, self.unit.kind.exact, self._is_shown)
 
     def source(self, field: Field, dtype: torch.dtype, is_current: Any = None) -> Source:
-        return Source(self.engine, self.member, field, dtype, self.engine.device.where, self._lease, is_current)
+        return Source(self.store, self.member, field, dtype, self.store.where, self._lease, is_current)
 
     def as_its_unit_rests(self) -> Tensor:
         """New contents for it: a part of the unit's buffer if that is whole, and else a stand-in."""
@@ -144,7 +145,7 @@ class Binding:
 
     def fingerprint(self) -> Tensor:
         with plain():
-            return fingerprint(self.engine.read(self.member, PARAMETER))
+            return fingerprint(self.store.read(self.member, PARAMETER))
 
     def digest(self) -> int:
         """Inside a meeting: a number that is equal on all ranks if their ordinary parameters are."""
@@ -161,7 +162,7 @@ class Binding:
     def check_outline(self, new_shape: torch.Size | None = None) -> None:
         found, kind = self.local, self.unit.kind
         shape = found.shape if new_shape is None else new_shape
-        if (shape, found.dtype, found.device) != (self.member.shape, kind.compute, self.engine.device.where):
+        if (shape, found.dtype, found.device) != (self.member.shape, kind.compute, self.store.where):
             raise UnsupportedError(
                 f"{self.member.name} was given another shape, dtype or device after shard(). Change it before shard()."
             )
@@ -172,13 +173,13 @@ class Binding:
 
     def exact_local(self, device: torch.device) -> Tensor:
         unit, ordinary = self.unit, self.unit.residence is Residence.WHOLE
-        self.engine.make_readable(self.member, PARAMETER)
+        self.store.make_readable(self.member, PARAMETER)
         self.refuse_rounded_updates()
         with plain():
             if unit.exact()[0].dtype != unit.kind.compute:
-                exact = self.engine.read(self.member, ("exact",)).to(device, copy=True)
+                exact = self.store.read(self.member, ("exact",)).to(device, copy=True)
                 return keep_edits(exact, self.local.detach()) if ordinary else exact
-            seen = self.local.detach() if ordinary else self.engine.read(self.member, PARAMETER)
+            seen = self.local.detach() if ordinary else self.store.read(self.member, PARAMETER)
             return seen.to(device, unit.kind.exact, copy=True, memory_format=torch.contiguous_format)
 
 
@@ -245,10 +246,8 @@ class Bindings:
         for binding in self:
             BINDINGS.pop(id(binding.parameter), None)
             binding.accumulator = binding.shown = binding.memory = None
-            if isinstance(
-                binding.parameter.grad, StandIn | SplitStandIn
-            ):  # a cycle that the garbage collector cannot see
-                binding.parameter.grad = None
+            if isinstance(binding.parameter.grad, StandIn | SplitStandIn):
+                binding.parameter.grad = None  # a cycle that the garbage collector cannot see
 
 
 @contextmanager

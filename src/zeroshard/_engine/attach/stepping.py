@@ -34,7 +34,7 @@ class Step:
             if (gradient := pieces[member].grad) is None:
                 self.cleared.append(place)
             elif whole or (kind.gradient != kind.exact and version_of(gradient)):
-                (part,), tier = binding.engine.parts([member], GRADIENT)
+                (part,), tier = binding.store.parts([member], GRADIENT)
                 with tier.using(part, write=True):
                     part.copy_(member.part_of(gradient) if whole else gradient.reshape(-1))
 
@@ -46,7 +46,7 @@ def step_meeting(
     """`counts` is false for a call that moves the weights, but is no step of its own."""
     engine, bindings = sharded.engine, list(groups)
     if in_backward() and bindings:
-        engine.refuse_inside_backward(bindings[0].member)
+        engine.store.refuse_inside_backward(bindings[0].member)
     sharded.refuse_strays()
     sharded.copies.refuse_writes()
     engine.session.recover()
