@@ -20,6 +20,7 @@ _SESSIONS: list[Session] = []
 _BY_GROUP: weakref.WeakKeyDictionary[dist.ProcessGroup, Context] = weakref.WeakKeyDictionary()
 _RANKS: weakref.WeakKeyDictionary[dist.ProcessGroup, list[int]] = weakref.WeakKeyDictionary()
 _BATCHING: set[int] = set()  # the threads that are inside a batch of collectives
+_NOTING: dict[object, tuple[int, list[dist.ProcessGroup]]] = {}  # each open `noting_groups`: its thread and its list
 
 
 def context_for(group: dist.ProcessGroup, timeout: float) -> Context:
@@ -49,6 +50,17 @@ def any_failure() -> bool:
     return any(session.failure for session in _SESSIONS)
 
 
+@contextmanager
+def noting_groups(groups: list[dist.ProcessGroup]) -> Iterator[None]:
+    """A context that adds to `groups` each one on which this thread launches a collective of the user's."""
+    _watch_collectives()
+    _NOTING[key := object()] = threading.get_ident(), groups
+    try:
+        yield
+    finally:
+        del _NOTING[key]
+
+
 @functools.cache
 def _watch_collectives() -> object:
     watch_batches(_at_batch)
@@ -70,6 +82,9 @@ def _around(group: dist.ProcessGroup, on_device: bool, peer: int | None) -> Abst
         for session in busy:
             session.issued += 1
         return nullcontext()
+    for thread, groups in list(_NOTING.values()):
+        if thread == threading.get_ident() and group not in groups:
+            groups.append(group)
     sessions = [session for session in _SESSIONS if session.thread == threading.get_ident() or in_backward()]
     return _noticed(sessions, group, on_device, peer) if sessions else nullcontext()
 

@@ -50,8 +50,7 @@ class Server:
 
     def await_served(self, serial: int, timeout: float) -> None:
         """Wait until this rank has played its part in the side transfers up to `serial`."""
-        if self._served < serial:
-            self._await(lambda: self._served >= serial, "its own part in a side transfer", timeout)
+        self._await(lambda: self._served >= serial, "its own part in a side transfer", timeout)
 
     def all_announced(self, number: int, event: str, turn: int) -> None:
         if event == DROPPED:
@@ -63,8 +62,7 @@ class Server:
         self._worker.close(seconds)
 
     def _serve(self, response: Response) -> None:
-        if self._meetings < response.meetings:
-            self._await(lambda: self._meetings >= response.meetings, "the end of a meeting", None)
+        self._await(lambda: self._meetings >= response.meetings, "the end of a meeting", None)
         self._clients[response.key[0]].serve(response)
         with self._changed:
             self._served = response.side
@@ -75,4 +73,5 @@ class Server:
             with self._changed:
                 return self._changed.wait_for(condition, seconds)
 
-        self._wait(ready, what, timeout)
+        if not ready(0):
+            self._wait(ready, what, timeout)
