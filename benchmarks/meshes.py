@@ -38,8 +38,9 @@ CONTENDERS = [Contender(PLAIN[3].label, own), Contender(FSDP2.label, peer)]
 
 
 def tensor_parallel_device(options: Options) -> Iterator[Row | Figure]:
-    """The workload of `device` on 2 data-parallel by 2 tensor-parallel emulated devices."""
-    workload = replace(WIDE, ranks=4, tensor_parallel=2)
+    """The workload of `device` on 2 data-parallel by 2 tensor-parallel emulated devices. It has no clipping,
+    which fails under FSDP2 where only some parameters are tensor-parallel."""
+    workload = replace(WIDE, ranks=4, tensor_parallel=2, clip=False)
     ours, theirs = runs = [modelled(workload, contender, options) for contender in CONTENDERS]
     yield from (run.row(contender.label) for run, contender in zip(runs, CONTENDERS, strict=True))
     yield figure("Modelled step over FSDP2's", ours.seconds / theirs.seconds, "≤", 1)
@@ -49,9 +50,9 @@ def tensor_parallel_device(options: Options) -> Iterator[Row | Figure]:
 
 
 def tensor_parallel(options: Options) -> Iterator[Row | Figure]:
-    """A GPT of 8 blocks of width 512, each a unit, with clipping and 128 tokens, on 2 data-parallel by 2
+    """A GPT of 8 blocks of width 512, each a unit, with 128 tokens, on 2 data-parallel by 2
     tensor-parallel CPU ranks that talk over the network."""
-    workload = Workload(width=512, blocks=8, ranks=4, tensor_parallel=2, block_units=True, clip=True)
+    workload = Workload(width=512, blocks=8, ranks=4, tensor_parallel=2, block_units=True)
     ours, theirs = runs = side_by_side(workload, CONTENDERS, options)
     yield from (run.row() for run in runs)
     yield ratio("Step over FSDP2's", ours.seconds, theirs.seconds, "≤", 1)

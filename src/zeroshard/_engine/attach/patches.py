@@ -60,7 +60,10 @@ def average_master_weights() -> None:
 
     def exact(parameter: Tensor, average: Tensor) -> Tensor:
         binding = BINDINGS.get(id(parameter))
-        return parameter if binding is None or parameter.dtype == average.dtype else binding.exact_copy(average.device)
+        if binding is None or parameter.dtype == average.dtype:
+            return parameter
+        values = binding.exact_local(average.device)
+        return values if binding.place is None else binding.place.around(values)
 
     @functools.wraps(stock)
     def update_parameters(self: AveragedModel, model: Any) -> None:
