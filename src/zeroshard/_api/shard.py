@@ -45,7 +45,7 @@ def shard(
     """Shard a model and its optimizers in place, and return the same objects. All ranks must call it.
 
     Args:
-        model: All ranks start from rank 0's weights and buffers.
+        model: All ranks start from rank 0's weights and buffers. One on the meta device is initialised or loaded next.
         optimizer: One optimizer, a list of them, or None.
         config: A `Config`, a dict of its fields, or the path of a config file.
         units: Modules or module classes whose parameters are gathered together. The rest is split automatically.
@@ -76,7 +76,7 @@ def shard(
     context = context_for(group, timeout)
     if context.session.clients:
         gc.collect()  # a model that was dropped is part of cycles, and should make room for this one
-    loader = Loader(model, weights, config, context.session)
+    loader = Loader(model, weights, config, context.session, ignored)
     sharded = assemble(
         model,
         optimizers,
@@ -91,6 +91,7 @@ def shard(
         keep_fp32=keep_fp32,
         optimizer_scope=optimizer_scope,
         loaded_later=loader.before_sharding(),
+        unset=loader.unset,
     )
     loader.after_sharding(sharded.engine)
     wrap_generate(sharded, model)

@@ -4,6 +4,7 @@ A weight may be on several ranks in three ways: shard groups and a DTensor's mes
 a pipeline have its name, as they do a table of positions; or it is under `ignore=`, and each rank has its own.
 """
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -14,9 +15,16 @@ from zeroshard._checkpoint.boxes import Box
 from zeroshard._checkpoint.checksums import MODULUS, Summer
 from zeroshard._checkpoint.holdings import Held, Holdings
 from zeroshard._checkpoint.manifest import Piece, Tile, Weight
+from zeroshard._checkpoint.reader import some
 from zeroshard._checkpoint.team import Team
 from zeroshard._checkpoint.tensors import name_of
 from zeroshard._errors import CheckpointError
+
+_log = logging.getLogger("zeroshard")
+
+
+def warn_of_copies(names: list[str]) -> None:
+    _log.warning("Exporting the first rank's %s: what is under ignore= differs among the ranks.", some(names))
 
 
 class Division:
@@ -73,7 +81,7 @@ class Division:
     def _choose_tiles(self) -> dict[int, dict[Box, dict[int, Piece]]]:
         """For each DTensor and box, the pieces by their starts, all of one session: two may cut a box differently."""
         team = self._team
-        own = [held for held in self._holdings.weights if held.place and held.place.first and held.region.numel]
+        own = [held for held in self._holdings.weights if held.place and held.region.numel]
         offers = team.each(lambda: [[self._number(held), *held.region] for held in own])
         tiles: defaultdict[int, dict[Box, dict[int, Piece]]] = defaultdict(dict)
         sessions: dict[tuple[int, Box], int] = {}
@@ -115,17 +123,25 @@ class Division:
     def _find_unshared(self) -> None:
         team, summer = self._team, Summer()
         loose = [held for held in self._holdings.weights if held.is_ignored and team.size > 1]
-        everyone = team.each(lambda: {held.name: [[*held.shape], summer.of_piece(held)] for held in loose})
-        for rank, own in enumerate(everyone):
-            for name, (shape, checksum) in own.items():
-                first_shape, first_checksum = everyone[team.leaders[rank]].get(name, (None, None))
-                if shape != first_shape:
+        everyone = team.each(
+            lambda: {h.name: [[*h.shape], h.place and str(h.region.box), summer.of_piece(h)] for h in loose}
+        )
+        checksums: dict[tuple[int, str, str | None], int] = {}  # the first of each stage, name and DTensor's box
+        for rank, (own, leader) in enumerate(zip(everyone, team.leaders, strict=True)):
+            for name, (shape, box, checksum) in own.items():
+                if shape != everyone[leader].get(name, [None])[0]:
                     raise CheckpointError(
-                        f"{name} is not sharded, and has another shape on rank {rank} than on rank "
-                        f"{team.leaders[rank]}. Make it a DTensor, or keep it out of the model and put it into `extra`."
+                        f"{name} is not sharded, and has another shape on rank {rank} than on rank {leader}. Make it "
+                        "a DTensor, or keep it out of the model and put it into `extra`."
                     )
-                if checksum != first_checksum and name not in self.unshared:
-                    self.unshared[name] = [holder for holder, theirs in enumerate(everyone) if name in theirs]
+                if checksums.setdefault((leader, name, box), checksum) == checksum or name in self.unshared:
+                    continue
+                if box:
+                    raise CheckpointError(
+                        f"The DTensor {name} is under ignore=, and ranks that hold the same part of it have different "
+                        "values. Take it out of ignore=, or average its gradients over those ranks."
+                    )
+                self.unshared[name] = [holder for holder, theirs in enumerate(everyone) if name in theirs]
 
     def _drop_repeats(self) -> None:
         team, weights = self._team, self._holdings.weights

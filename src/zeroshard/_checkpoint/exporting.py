@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from zeroshard._checkpoint import background
-from zeroshard._checkpoint.division import Division
+from zeroshard._checkpoint.division import Division, warn_of_copies
 from zeroshard._checkpoint.files import Advance, OpenFile, Progress, counting, naming, parse_json
 from zeroshard._checkpoint.folders import StrPath, as_folder, rehearse, sync
 from zeroshard._checkpoint.formats import open_checkpoint
 from zeroshard._checkpoint.holdings import Holdings, Models
+from zeroshard._checkpoint.quantised import Packing
 from zeroshard._checkpoint.reader import Entry, Reader
 from zeroshard._checkpoint.team import Team
 from zeroshard._checkpoint.tensor_file import CODES, LARGEST_HEADER, Outgoing, TensorFile, in_file_order, write_file
@@ -65,7 +66,8 @@ def export(
                 f"{reader.folder} does not hold its frozen base model. Export what was trained with "
                 "trainable_only=True (--trainable-only), or load it into the model and export that."
             )
-        files = job.divide({entry: partial(_read, reader, entry) for entry in reader.entries}, reader.others())
+        weights = {entry: partial(_read, reader, entry) for entry in reader.entries}
+        files = job.divide(weights, reader.others(), Packing() if trainable_only else reader.packing())
         advance = counting(progress, _size(files) + sum(check.size for check in checks))
         for check in checks:
             check.run(advance)
@@ -75,15 +77,18 @@ def export(
 def _export_model(job: "_Job", holdings: Holdings, progress: Progress | None) -> list[Path]:
     holdings.require_values()
     with holdings.meeting("export()"):
-        team = Team(holdings.sharded, "export()").widen(job.directory)
+        team = Team(holdings.sharded, "export()").widen(holdings.meshes, job.directory)
         team.each(holdings.absorb)
-        kept = Division(holdings, team).settle().kept
+        division = Division(holdings, team).settle()
+        if division.unshared and team.rank == 0:
+            warn_of_copies([*division.unshared])
+        kept = division.kept
         weights = {Entry(held.names, [*held.shape], name_of(held.dtype), held.kind): held.whole for held in kept}
         named = team.each_leader(lambda: [*holdings.others])
         earlier = {name for leader, names in named.items() if leader < team.leader for name in names}
         others = {name: value for name, value in holdings.others.items() if name not in earlier}
         files: list[list[Outgoing]] = []
-        team.each(lambda: files.extend(job.divide(weights, others)))
+        team.each(lambda: files.extend(job.divide(weights, others, holdings.packing)))
         return job.write(files, team, counting(progress, _size(files)), all_read=holdings.reads_together)
 
 
@@ -94,16 +99,19 @@ class _Job:
     trainable_only: bool
     max_file_size: int
 
-    def divide(self, weights: Mapping[Entry, Callable[[], Tensor]], others: dict[str, object]) -> list[list[Outgoing]]:
+    def divide(
+        self, weights: Mapping[Entry, Callable[[], Tensor]], others: dict[str, object], packing: Packing
+    ) -> list[list[Outgoing]]:
         """The tensors of each file. A tied weight goes in once, under its first name."""
+        uncast, hidden = {*packing.uncast, *packing.derived}, {*packing.hidden}
         tensors = [
-            self._outgoing(weight.name, DTYPES[weight.dtype], tuple(weight.shape), fetch)
+            self._outgoing(weight.name, DTYPES[weight.dtype], tuple(weight.shape), fetch, uncast)
             for weight, fetch in weights.items()
-            if weight.kind == "trainable" or not self.trainable_only
+            if (weight.kind == "trainable" or not self.trainable_only) and weight.name not in hidden
         ]
-        for name, value in others.items():
+        for name, value in (others | packing.derived).items():
             if isinstance(value, Tensor) and not self.trainable_only:
-                tensors.append(self._outgoing(name, value.dtype, tuple(value.shape), value.detach))
+                tensors.append(self._outgoing(name, value.dtype, tuple(value.shape), value.detach, uncast))
         files: list[list[Outgoing]] = []
         size = 0
         for tensor in tensors:
@@ -155,10 +163,12 @@ class _Job:
                 self._drop_partials()
         return [self.directory / name for name in names]
 
-    def _outgoing(self, name: str, dtype: torch.dtype, shape: tuple[int, ...], fetch: Callable[[], Tensor]) -> Outgoing:
+    def _outgoing(
+        self, name: str, dtype: torch.dtype, shape: tuple[int, ...], fetch: Callable[[], Tensor], uncast: set[str]
+    ) -> Outgoing:
         if dtype not in CODES:
             raise CheckpointError(f"{name} is {dtype}, which safetensors cannot hold.")
-        cast = self.dtype if self.dtype is not None and dtype.is_floating_point else dtype
+        cast = self.dtype if self.dtype is not None and dtype.is_floating_point and name not in uncast else dtype
         return Outgoing(name, cast, shape, lambda: nullcontext(fetch()))
 
     def _partial(self, name: str) -> Path:

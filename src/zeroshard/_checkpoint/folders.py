@@ -28,6 +28,14 @@ def as_folder(path: StrPath, argument: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
+def tokens_in(folder: Path) -> set[str]:
+    """Of the saves that have files there."""
+    with suppress(OSError):
+        matches = (DATA_FILE.fullmatch(name) or DRAFT_FILE.fullmatch(name) for name in os.listdir(folder))
+        return {match["token"] for match in matches if match}
+    return set()
+
+
 def begin(folder: Path, token: str) -> None:
     with naming(folder, "write to"):
         made = [path for path in (folder, *folder.parents) if not path.exists()]

@@ -4,7 +4,7 @@ Only this file and team.py know the engine.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,6 +13,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from zeroshard._checkpoint.boxes import Box
@@ -26,6 +28,7 @@ from zeroshard._checkpoint.optimizers import (
     split_layers,
     take_settings,
 )
+from zeroshard._checkpoint.quantised import Component, Format, Packing, unpacked_state
 from zeroshard._checkpoint.regions import Region
 from zeroshard._checkpoint.tensor_file import Outgoing
 from zeroshard._checkpoint.tensors import Unread
@@ -34,18 +37,14 @@ from zeroshard._engine import BINDINGS, Adopted, Binding, Sharded, StateView, ad
 from zeroshard._engine.device import Tier, allocate, plain
 from zeroshard._engine.state import Member, OptimizerShards, Unit
 from zeroshard._errors import CheckpointError, ConfigError, UnsupportedError
+from zeroshard._plan import Place, place_of
 from zeroshard._plan.wrappers import is_optimizer, with_wrapped
-from zeroshard._torch_private import in_backward, tree_map_only
+from zeroshard._torch_private import in_backward, local_of, tree_map_only, uncompiled_name
 
 Models = nn.Module | Sequence[nn.Module]  # several are the stage modules that a rank of a pipeline runs
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 _HOST = torch.device("cpu")
-
-
-def clean_name(key: str) -> str:
-    """A key of a state dict, without the wrapper that `torch.compile` adds."""
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
 
 
 def host_bytes(count: int) -> Tensor:
@@ -61,6 +60,7 @@ class Held:
     tensor: Tensor
     _binding: Binding | None
     is_cut: bool = True  # false as an optimizer that keeps whole state sees it
+    is_packed: bool = False  # whether it is a component of a quantised parameter
 
     @property
     def name(self) -> str:
@@ -76,7 +76,7 @@ class Held:
 
     @property
     def kind(self) -> Literal["trainable", "frozen", "buffer"]:
-        if not isinstance(self.tensor, nn.Parameter):
+        if not (isinstance(self.tensor, nn.Parameter) or self.is_packed):
             return "buffer"
         return "trainable" if self.tensor.requires_grad else "frozen"
 
@@ -90,19 +90,18 @@ class Held:
         """Narrower than `dtype` for a frozen parameter under `precision`."""
         return self._binding.unit.exact()[0].dtype if self._binding else self.tensor.dtype
 
-    @property
-    def place(self) -> Any:
+    @cached_property
+    def place(self) -> Place | None:
         """Where this rank's box of a DTensor lies."""
-        return getattr(self._binding, "place", None)
+        return self._binding.place if self._binding else place_of(self.name, self.tensor)
 
     @cached_property
     def region(self) -> Region:
         """What this rank owns."""
+        box = Box(self.place.offsets, self.place.local_shape) if self.place else Box.whole(self.shape)
         if self._binding is None or not self.is_cut:
-            return Region.whole(self.shape)
-        member = self._binding.member
-        box = Box(tuple(self.place.offsets), tuple(member.shape)) if self.place else Box.whole(self.shape)
-        return Region(box, member.start, member.stop)
+            return Region(box, 0, box.numel)
+        return Region(box, self._binding.member.start, self._binding.member.stop)
 
     @property
     def spans(self) -> list[tuple[int, int]]:
@@ -117,18 +116,27 @@ class Held:
     @property
     def is_ignored(self) -> bool:
         """Whether it is a parameter that nothing keeps equal on the ranks."""
-        return self._binding is None and self.place is None and self.kind != "buffer"
+        return self._binding is None and self.kind != "buffer"
 
     def piece(self) -> Outgoing:
         """This rank's exact values, straight from where they rest."""
         if self._binding is None:
-            return Outgoing.of(self.name, self.tensor)
+            return Outgoing.of(self.name, local_of(self.tensor))
         exact, tier = self._binding.unit.exact()
         return _resting([tier], self.name, self._binding.member.in_shard(exact))
 
     def whole(self) -> Tensor:
         """All its exact values. Any rank may ask, alone, but for a DTensor's all ranks of its mesh must."""
-        return self._binding.exact_copy() if self._binding else self.tensor
+        if self._binding is not None:
+            return self._binding.exact_copy()
+        return self.tensor.detach().full_tensor() if isinstance(self.tensor, DTensor) else self.tensor  # type: ignore[attr-defined]
+
+    def around(self, state: State) -> State:
+        """An optimizer's state for a DTensor that is not sharded is of DTensors too."""
+        if (place := self.place) is None:
+            return state
+        local = {key for key, value in state.items() if getattr(value, "shape", None) == place.local_shape} - {"step"}
+        return {key: place.around(value) if key in local else value for key, value in state.items()}
 
 
 @dataclass
@@ -204,7 +212,8 @@ class HeldOptimizer:
                     if state and held._binding is not None and held.is_cut and isinstance(layer.state, StateView):
                         cut[layer.state.shards, held._binding.unit][held._binding.member] = state, group
                     elif state:
-                        layer.state[held.tensor] = _placed(state, group, self._device_of(held), blanks=False)
+                        placed = _placed(state, group, self._device_of(held), blanks=False)
+                        layer.state[held.tensor] = held.around(placed)
         for (shards, unit), own in cut.items():
             _put_unit(shards, unit, own)
 
@@ -222,10 +231,11 @@ class Holdings:
             raise ConfigError("These models are sharded over different ranks. Give each a checkpoint of its own.")
         self.others: dict[str, Any] = {}  # what `get_extra_state` and hooks put into the state dict
         self.keys: defaultdict[str, list[tuple[nn.Module, str]]] = defaultdict(list)  # each name's modules and keys
-        found: dict[int, Held] = {}
+        self.packing = Packing()
+        found: dict[Hashable, Held] = {}
         for module in self.modules:
             self._list(module, found)
-        self.weights = list(found.values())
+        self.weights = list(dict.fromkeys(found.values()))
         given = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
         self.optimizers = [self._hold(each, found) for each in given]
         devices = (held.tensor.device for held in self.weights)
@@ -235,6 +245,10 @@ class Holdings:
     def session(self) -> object:
         """The same object for all models of the same ranks."""
         return self._engines[0].session if self._engines else None
+
+    @property
+    def meshes(self) -> list[DeviceMesh]:
+        return list(dict.fromkeys(held.place.mesh for held in self.weights if held.place))
 
     @property
     def reads_together(self) -> bool:
@@ -283,8 +297,8 @@ class Holdings:
     def require_values(self) -> None:
         """Outside a meeting: refuse a model from the meta device that has not been initialised."""
         for sharded in self.sharded:
-            if sharded.require_values is not None:
-                sharded.require_values()
+            if sharded.initialisation is not None:
+                sharded.initialisation.require_values()
 
     def outgoing_state(self, key: str, tensor: Tensor) -> Outgoing:
         """A tensor of an optimizer's state, straight from where it rests."""
@@ -301,6 +315,9 @@ class Holdings:
                 each(partial(self._put_shards, sharded, own))
         with plain():
             each(partial(_put_loose, loose))
+        for sharded in self.sharded:
+            if sharded.initialisation is not None:
+                sharded.initialisation.close_if_filled()
 
     def put_others(self, others: Mapping[str, Any]) -> None:
         """Outside a meeting, since the user's code runs in it."""
@@ -332,18 +349,23 @@ class Holdings:
                         piece.read_into(member.in_shard(exact))
         sharded.torn = False
 
-    def _list(self, module: nn.Module, found: dict[int, Held]) -> None:
+    def _list(self, module: nn.Module, found: dict[Hashable, Held]) -> None:
         own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-        for key, value in module.state_dict(keep_vars=True).items():
-            self.keys[name := clean_name(key)].append((module, key))
-            if id(value) not in own:
+        for key, value in unpacked_state(module, self.packing).items():
+            name, packed = uncompiled_name(key), isinstance(value, Component)
+            self.keys[name] += [] if isinstance(value, Format) else [(module, key)]
+            identity, tensor = ((id(value.parameter), value.path), value.tensor) if packed else (id(value), value)
+            if not (packed or identity in own):
                 self.others.setdefault(name, value)
-            elif nn.parameter.is_lazy(value) or value.is_meta or value.is_quantized or value.layout != torch.strided:
+                continue
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
                 raise CheckpointError(f"{name} is not a dense tensor with values. Is the model on the meta device?")
-            elif name not in (held := found.setdefault(id(value), Held([], value, BINDINGS.get(id(value))))).names:
-                held.names.append(name)
+            held = found.setdefault(identity, Held([], tensor, BINDINGS.get(id(tensor)), is_packed=packed))
+            held.names += [name] * (name not in held.names)
+            if packed:  # in an optimizer, a quantised parameter goes by its first component
+                found.setdefault(id(value.parameter), held)
 
-    def _hold(self, optimizer: Any, found: dict[int, Held]) -> HeldOptimizer:
+    def _hold(self, optimizer: Any, found: dict[Hashable, Held]) -> HeldOptimizer:
         if not is_optimizer(optimizer):
             raise ConfigError(
                 f"optimizer must be an Optimizer, a list of them or None, not {type(optimizer).__name__}."
@@ -367,12 +389,12 @@ class Holdings:
 
 
 def _state_in(table: Any, held: Held) -> State:
-    if not isinstance(table, StateView):
-        return table.get(held.tensor) or {}
-    if held._binding is not None and held.is_cut:
+    if isinstance(table, StateView) and held._binding is not None and held.is_cut:
         return table.shards.states.get(held._binding.member, {})
-    state: State = tree_map_only(Tensor, Tensor.clone, dict(table.get(held.tensor, {})))
-    return state
+    state: State = table.get(held.tensor) or {}
+    if isinstance(table, StateView) and held._binding is not None:
+        state = tree_map_only(Tensor, Tensor.clone, dict(state))
+    return {key: local_of(value) for key, value in state.items()} if held.place else state
 
 
 def _put_unit(shards: OptimizerShards, unit: Unit, own: Mapping[Member, tuple[State, Any]]) -> None:
@@ -413,7 +435,7 @@ def _placed(state: State, group: dict[str, Any], device: torch.device, *, blanks
 
 def _put_loose(values: Mapping[Held, Unread]) -> None:
     for held, piece in values.items():
-        _put_whole(held.tensor, piece)
+        _put_whole(local_of(held.tensor), piece)
 
 
 def _put_whole(tensor: Tensor, piece: Unread) -> None:

@@ -14,12 +14,13 @@ from zeroshard._checkpoint.folders import StrPath, as_folder
 from zeroshard._checkpoint.formats import open_checkpoint
 from zeroshard._checkpoint.holdings import Held, Holdings, Models, Optimizers
 from zeroshard._checkpoint.manifest import Role
+from zeroshard._checkpoint.quantised import require_same_formats
 from zeroshard._checkpoint.reader import Entry, Seat, require_same
 from zeroshard._checkpoint.team import Team
 from zeroshard._checkpoint.tensors import DTYPES
 from zeroshard._errors import CheckpointError
 
-_PIPELINE_HINT = " If other ranks hold the rest, pass mesh= to shard(), or make the PipelineStage before load()."
+_PIPELINE_HINT = " If other ranks hold the rest, make the PipelineStage before load()."
 
 
 def load(path: StrPath, model: Models, optimizer: Optimizers = None) -> Any:
@@ -39,7 +40,7 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None) -> Any:
     background.wait()
     with ExitStack() as stack:
         with holdings.meeting("load()"):
-            team = Team(holdings.sharded, "load()").widen(folder)
+            team = Team(holdings.sharded, "load()").widen(holdings.meshes, folder)
             job = _Job(holdings, team)
             job.agree(team.each(lambda: job.open(folder, stack)))
             team.each(job.verify)
@@ -129,6 +130,7 @@ class _Job:
         hint = _PIPELINE_HINT * (
             bool(holdings.sharded) and dist.is_initialized() and self._team.size < dist.get_world_size()
         )
+        require_same_formats(holdings.others, self.others, misfit)
         require_same([*saved, *self.others], self._names, misfit, "the model", hint)
         require_same(self.others, self._other_names, f"{misfit} as extra state,", "the model")
         for held in holdings.weights:

@@ -27,7 +27,7 @@ Role = Literal["model", "optimizer", "rank"]
 
 # Each save draws a token for its files' names, so it never writes over those of the checkpoint that it replaces.
 DATA_FILE = re.compile(r"zeroshard-(?P<token>[0-9a-f]{16})-(?P<role>model|optimizer|rank)-[0-9]{5,9}\.safetensors")
-DRAFT_FILE = re.compile(r"zeroshard-[0-9a-f]{16}\.draft")
+DRAFT_FILE = re.compile(r"zeroshard-(?P<token>[0-9a-f]{16})\.draft")
 
 
 def data_name(token: str, role: Role, rank: int) -> str:

@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 from zeroshard._checkpoint.boxes import Box
+from zeroshard._checkpoint.division import warn_of_copies
 from zeroshard._checkpoint.files import Advance, OpenFile, OpenFiles, understanding
 from zeroshard._checkpoint.holdings import Held, HeldOptimizer
 from zeroshard._checkpoint.manifest import DATA_FILE, Role, Weight, data_name, read_manifest
 from zeroshard._checkpoint.optimizers import Settings, State, has_only_groups
+from zeroshard._checkpoint.quantised import Packing
 from zeroshard._checkpoint.reader import Check, Entry, Reader, require_same
 from zeroshard._checkpoint.regions import Region, rearranged
 from zeroshard._checkpoint.regrouping import Regrouping, SavedOptimizer
@@ -49,6 +51,8 @@ class OwnReader(Reader):
 
     def values(self, entry: Entry, start: int, stop: int) -> Unread:
         weight, region = self._weights[entry.name], Region(Box.whole(entry.shape), start, stop)
+        if weight.copies and not start:
+            warn_of_copies([weight.name])
         return self._joined(weight, _overlapping(weight, region), region)
 
     def part(self, entry: Entry, region: Region) -> Unread:
@@ -61,6 +65,11 @@ class OwnReader(Reader):
         own = [self.seat.leader] if self.seat.ranks == self.ranks and self.seat.leader in stages[1:] else []
         states = (dict(self._tree("model", leader).read("state_dict")) for leader in [*reversed(stages), *own])
         return {name: value for state in states for name, value in state.items()}
+
+    def packing(self) -> Packing:
+        trees = (self._tree("model", leader) for leader in self._manifest.stages)
+        with understanding(self.folder):
+            return sum((Packing(**tree.read("packing")) for tree in trees if "packing" in tree), Packing())
 
     def extra(self) -> Any:
         return self._tree("rank", self.seat.rank if self.seat.ranks == self.ranks else 0).read("extra")

@@ -12,6 +12,7 @@ from zeroshard._checkpoint.files import Advance, OpenFiles
 from zeroshard._checkpoint.holdings import Held, HeldOptimizer
 from zeroshard._checkpoint.manifest import Role
 from zeroshard._checkpoint.optimizers import State
+from zeroshard._checkpoint.quantised import FORMAT_SUFFIX, Packing
 from zeroshard._checkpoint.regions import Region, rearranged
 from zeroshard._checkpoint.tensors import Unread
 from zeroshard._errors import CheckpointError
@@ -100,6 +101,14 @@ class Reader(ABC):
     @abstractmethod
     def others(self) -> dict[str, Any]:
         """The entries of the model's state dict that are neither parameters nor buffers."""
+
+    def packing(self) -> Packing:
+        if quantised := next((name for name in self.others() if name.endswith(FORMAT_SUFFIX)), None):
+            raise CheckpointError(
+                f"{quantised.removesuffix(FORMAT_SUFFIX)} is quantised in {self.folder}. Load that into the model, and "
+                "export the model."
+            )
+        return Packing()
 
     @abstractmethod
     def extra(self) -> Any: ...

@@ -23,10 +23,10 @@ from zeroshard._checkpoint.manifest import File, Manifest, Role, Weight, data_na
 from zeroshard._checkpoint.team import BackgroundTeam, Team
 from zeroshard._checkpoint.tensor_file import Outgoing, write_file
 from zeroshard._checkpoint.trees import Packer
+from zeroshard._engine.device import aligned
 from zeroshard._errors import CheckpointError, ConfigError
 
 _VISIBLE_WITHIN_SECS = 3.0  # a network file system may take a moment to show another host's new folder
-_ALIGNMENT_BYTES = 64
 
 
 @overload
@@ -108,7 +108,7 @@ def _save(
     holdings.require_values()
     complaint = background.collect(holdings.session)
     with holdings.meeting("save()"):
-        team = Team(holdings.sharded, "save()").widen(folder)
+        team = Team(holdings.sharded, "save()").widen(holdings.meshes, folder)
         call, kinds = [str(folder), f"blocking={bool(blocking)}"], [each.kind for each in holdings.optimizers]
         tokens, *notes = zip(*team.each(lambda: [secrets.token_hex(8), call, kinds, complaint]), strict=True)
         _check_calls(team, *notes)
@@ -152,6 +152,7 @@ class _Job:
         own = [held for held in holdings.weights if division.writes(held) and held not in base]
         if own or team.leads:
             tree: dict[str, Any] = {"state_dict": holdings.others, **({"base": list(base.values())} if base else {})}
+            tree |= {"packing": vars(holdings.packing)} if holdings.packing.uncast else {}
             contents["model"] = [*(held.piece() for held in own), *(Packer().finish(tree) if team.leads else [])]
             if self.optimizers:
                 contents["optimizer"] = _optimizers(holdings, division, leads=team.leads)
@@ -160,7 +161,11 @@ class _Job:
         self._steps = holdings.steps
 
     def begin(self, team: Team) -> None:
-        team.first(lambda: folders.begin(self.folder, self.token))
+        def make_draft() -> None:
+            team.claim(self.token, folders.tokens_in(self.folder), self.folder)
+            folders.begin(self.folder, self.token)
+
+        team.first(make_draft)
         try:
             team.each(lambda: self._see_draft(team.rank))
         except CheckpointError:
@@ -257,7 +262,7 @@ def _optimizers(holdings: Holdings, division: Division, *, leads: bool) -> list[
 
 def _snapshot(tensors: list[Outgoing]) -> list[Outgoing]:
     """Copies in host memory."""
-    sizes = [-(-tensor.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for tensor in tensors]
+    sizes = [aligned(tensor.nbytes) for tensor in tensors]
     copies = []
     for outgoing, room in zip(tensors, host_bytes(sum(sizes)).split(sizes), strict=True):
         with outgoing.lend() as tensor:

@@ -16,6 +16,7 @@ from zeroshard._checkpoint.boxes import Box
 from zeroshard._checkpoint.division import Division
 from zeroshard._checkpoint.holdings import Held, HeldOptimizer, Holdings, Models, Optimizers
 from zeroshard._checkpoint.optimizers import State
+from zeroshard._checkpoint.quantised import Format, require_same_formats
 from zeroshard._checkpoint.reader import require_same
 from zeroshard._checkpoint.regions import Region
 from zeroshard._checkpoint.regrouping import comparable
@@ -80,10 +81,11 @@ class _Model(_Live):
     def state_dict(self) -> dict[str, Any]:
         holdings = Holdings(self._model)
         with holdings.meeting(_CALL):
-            team = Team(holdings.sharded, _CALL).widen()
+            team = Team(holdings.sharded, _CALL).widen(holdings.meshes)
             team.each(holdings.absorb)
             division = _divide(holdings, team)
-        state, firsts = dict(holdings.others), _firsts(holdings.weights)
+        state = {name: str(value) if isinstance(value, Format) else value for name, value in holdings.others.items()}
+        firsts = _firsts(holdings.weights)
         for held in firsts.values():
             with held.piece().lend() as values:
                 for name in held.names:  # a tied weight is saved under each name, and loaded from the first
@@ -92,6 +94,7 @@ class _Model(_Live):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         holdings = Holdings(self._model, self._optimizer)
+        require_same_formats(holdings.others, state_dict, "The checkpoint is of another model:")
         loaded = {held: state_dict[held.name].loaded for held in holdings.weights}
         pieces = {held: _InMemory.of(values) for held, values in loaded.items() if values is not None}
         holdings.put_weights("dcp.load()", pieces, Team(holdings.sharded, "dcp.load()").each)
@@ -119,7 +122,7 @@ class _Optimizers(_Live):
                         states[held.name] = _state(each, group, held, writes=division.writes(held))
 
         with holdings.meeting(_CALL):
-            team = Team(holdings.sharded, _CALL).widen()
+            team = Team(holdings.sharded, _CALL).widen(holdings.meshes)
             division = _divide(holdings, team)
             team.each(collect)
             merged = _merge(groups, team) if _is_pipeline(holdings, team) else [group for _, group in groups]
@@ -145,7 +148,7 @@ class _Optimizers(_Live):
                     groups[-1].append(group)
 
         with holdings.meeting("dcp.load()"):
-            team = Team(holdings.sharded, "dcp.load()").widen()
+            team = Team(holdings.sharded, "dcp.load()").widen(holdings.meshes)
             team.each(match)
             for each, own in zip(holdings.optimizers, groups, strict=True):
                 states = {held: map_tree(state_dict["state"].get(held.name, {}), _filled) for held in each.parameters}

@@ -7,11 +7,12 @@ the other sessions, through the stores of those dimensions' groups, so nothing i
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from zeroshard._engine import Sharded
 from zeroshard._errors import CheckpointError, RankError
@@ -56,10 +57,9 @@ class Team:
     def stages(self) -> list[int]:
         return sorted(set(self.leaders))
 
-    def widen(self, folder: Path | None = None) -> "Team":
+    def widen(self, meshes: Sequence[DeviceMesh], folder: Path | None = None) -> "Team":
         """Inside a meeting: take in the other sessions. Stages that each name a folder of their own stay apart."""
-        axes = _axes_of(self._models)
-        if self._session is None or not axes:
+        if self._session is None or not (axes := _axes_of(self._models, meshes)):
             return self
         self._axes, own = list(axes), self._session.names
         stage = [group.rank() for group, cuts_tensors in axes.items() if not cuts_tensors]
@@ -115,6 +115,20 @@ class Team:
     def in_stage(self, results: list[Any]) -> list[Any]:
         """Of a result for each rank, those of this rank's stage."""
         return [result for result, leader in zip(results, self.leaders, strict=True) if leader == self.leader]
+
+    def claim(self, token: str, found: Collection[str], folder: Path) -> None:
+        """On rank 0, with the tokens `found` in the folder: refuse to replace what other ranks of the job saved."""
+        if self._session is None or self.size == dist.get_world_size():
+            return
+        store = store_of(dist.group.WORLD)
+        store.set(f"zeroshard/savers/{token}", json.dumps(self._names))
+        for key in (f"zeroshard/savers/{other}" for other in found):
+            if store.check([key]) and {*self._names}.isdisjoint(others := json.loads(store.get(key))):
+                raise CheckpointError(
+                    f"Ranks {self._names[0]} and {others[0]} save different models to {folder}, and one would replace "
+                    "the other. Give each a folder of its own. If they are the stages of a pipeline, make the "
+                    "PipelineStage before save()."
+                )
 
     def _trade(self, report: _Report) -> list[_Report]:
         assert self._session is not None
@@ -202,14 +216,12 @@ class BackgroundTeam(Team):
         return report
 
 
-def _axes_of(models: Sequence[Sharded]) -> dict[dist.ProcessGroup, bool]:
+def _axes_of(models: Sequence[Sharded], meshes: Sequence[DeviceMesh]) -> dict[dist.ProcessGroup, bool]:
     """The groups that lead to other sessions, and whether DTensors lie across each."""
-    places = (getattr(binding, "place", None) for sharded in models for binding in sharded.bindings)
-    meshes = [set(mesh.mesh.flatten().tolist()) for mesh in {place.mesh for place in places if place is not None}]
+    across = [group for sharded in models for group in sharded.partners]
+    across += [group for mesh in meshes for group in mesh.get_all_groups()]
     groups: dict[frozenset[int], dist.ProcessGroup] = {}
-    for group in (
-        group for sharded in models for group in (*getattr(sharded, "partners", ()), sharded.pipeline) if group
-    ):
+    for group in (*across, *(sharded.pipeline for sharded in models if sharded.pipeline is not None)):
         if not (ranks := frozenset(dist.get_process_group_ranks(group))) <= {*models[0].engine.names}:
             groups.setdefault(ranks, group)
-    return {group: any(ranks <= mesh for mesh in meshes) for ranks, group in groups.items()}
+    return {group: group in across for group in groups.values()}

@@ -19,17 +19,19 @@ from torch.nn.modules.module import register_module_module_registration_hook as 
 from torch.nn.modules.module import register_module_parameter_registration_hook as on_new_parameter
 from torch.overrides import TorchFunctionMode
 
+from zeroshard._engine.attach.initialising import replace
 from zeroshard._engine.device import Arena, carve, trim_heap
 from zeroshard._errors import StorageError
 from zeroshard._job import current_job
 from zeroshard._lazy.placeholders import Placeholder, mark_all, unmark
-from zeroshard._torch_private import swap_contents
 
 _LARGE_BYTES = 1 << 18
 _COPIES = {Tensor.clone, Tensor.to, Tensor.type, Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double}
 
 # The storages that lie in a file, and whether each holds real values or is a placeholder.
 _IN_FILE: "weakref.WeakKeyDictionary[torch.UntypedStorage, bool]" = weakref.WeakKeyDictionary()
+# What `lazy_init` has put on the meta device, since its values are to come from a file or from rank 0.
+_HOLLOWED: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
 @contextmanager
@@ -61,6 +63,10 @@ def lazy_init(initialize: bool = True, *, directory: str | os.PathLike[str] | No
 def is_lazy(model: nn.Module) -> bool:
     """Whether some of the model's parameters have yet to come to life."""
     return any(parameter.is_meta or in_file(parameter) for parameter in model.parameters())
+
+
+def is_hollowed(tensor: Tensor) -> bool:
+    return id(tensor) in _HOLLOWED
 
 
 def in_file(tensor: Any) -> bool:
@@ -153,8 +159,4 @@ def _can_move(tensor: Any) -> bool:
 def _hollow(tensor: Tensor) -> None:
     if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta:
         replace(tensor, torch.empty_like(tensor, device="meta"))
-
-
-def replace(tensor: Tensor, values: Tensor) -> None:
-    """Make the tensor object hold `values`, on any device, so that ties and optimizers go on referring to it."""
-    swap_contents(tensor, nn.Parameter(values, tensor.requires_grad) if type(tensor) is nn.Parameter else values)
+        _HOLLOWED[id(tensor)] = tensor

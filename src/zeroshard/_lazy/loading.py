@@ -8,36 +8,49 @@ from torch import Tensor, nn
 
 from zeroshard._config import Config
 from zeroshard._config.messages import log_once_per_job, plain
+from zeroshard._engine import BINDINGS
+from zeroshard._engine.attach.initialising import named_tensors, replace
 from zeroshard._engine.runtime import Engine
 from zeroshard._engine.schedule import Session
 from zeroshard._errors import CheckpointError, ConfigError
-from zeroshard._lazy.building import in_file, is_lazy, replace
-from zeroshard._lazy.sources import LazyTensor, Weights, open_weights, read_range, shape_of
+from zeroshard._lazy.building import in_file, is_hollowed, is_lazy
+from zeroshard._lazy.sources import Boxed, LazyTensor, Weights, open_weights, read_range, shape_of
+from zeroshard._plan import Ignored, Place, place_of
+from zeroshard._plan.packed import is_packed
+from zeroshard._torch_private import local_of, uncompiled_name
 
 _NAMES_SHOWN = 20
 
 
 class Loader:
-    """Making one is a meeting, which raises on all ranks if any tensor would be left without values."""
+    """Making one is a meeting, which raises on all ranks if any tensor would be left without a way to get values."""
 
-    def __init__(self, model: nn.Module, weights: Weights | None, config: Config, session: Session) -> None:
+    def __init__(
+        self, model: nn.Module, weights: Weights | None, config: Config, session: Session, ignored: Ignored
+    ) -> None:
         self._model = model
-        self._lazily = config.memory.lazy_parameter_init is not False
-        self._reads = self._lazily or session.rank == 0
         self._tensors: dict[str, Tensor] = dict(chain(model.named_parameters(), model.named_buffers()))
+        # Rank 0 cannot hand these to the others.
+        apart = any(local_of(t) is not t or id(t) in ignored.parameters for t in self._tensors.values())
+        self._lazily = config.memory.lazy_parameter_init is not False or (apart and weights is not None)
+        self._reads = self._lazily or session.rank == 0
         self._found: dict[str, LazyTensor] = {}  # by the tensor's first name
         with session.meeting("shard()", None, config.overlap.sync_timeout_secs) as meeting:
             if self._reads and weights is not None:
                 self._find(weights)
-            valueless = _listed(self._valueless()) if session.rank == 0 else ""
-            meeting.result = [valueless, zlib.crc32(repr(sorted(self._found)).encode()), is_lazy(model)]
+            valueless = self._valueless() if session.rank == 0 else {}
+            # The user may initialise what the user has built on the meta device.
+            awaited = weights is not None or any(is_hollowed(t) or is_packed(t) for t in valueless.values())
+            digest = zlib.crc32(repr(sorted(self._found)).encode())
+            meeting.result = [list(valueless), awaited, digest, is_lazy(model)]
         assert meeting.results is not None
-        unfilled, digests, lazy = zip(*meeting.results, strict=True)
-        if unfilled[0]:
+        unfilled, refused, digests, lazy = zip(*meeting.results, strict=True)
+        self.unset = set(unfilled[0])  # the names of the tensors that are left to the user
+        if self.unset and refused[0]:
             raise ConfigError(
                 f"These are on the meta device on rank {session.names[0]}, and nothing gives them values: "
-                f"{unfilled[0]}. Build the model in zeroshard.lazy_init(), or in lazy_init(initialize=False) and pass "
-                "weights= to shard()."
+                f"{_listed(unfilled[0])}. Pass weights= with all of them to shard(), or build the model in "
+                'zeroshard.lazy_init(), or under torch.device("meta") and call its init_weights() after shard().'
             )
         if self._lazily and len(set(digests)) > 1:
             raise ConfigError(
@@ -70,10 +83,13 @@ class Loader:
                 with unit.editing() as exact:
                     for member in unit.members:
                         if member.owns_part and (lazy := self._found.get(member.name)) is not None:
-                            member.in_shard(exact).copy_(read_range(lazy, member.shape, member.start, member.stop))
-            for name, buffer in self._model.named_buffers():
-                if name in self._found:
-                    buffer.data = _read_whole(self._found[name], buffer).to(buffer.device)
+                            rows = _in_box(lazy, BINDINGS[id(self._tensors[member.name])].place)
+                            member.in_shard(exact).copy_(read_range(rows, member.shape, member.start, member.stop))
+            for name, tensor in chain(self._model.named_parameters(), self._model.named_buffers()):
+                if name in self._found and id(tensor) not in BINDINGS:
+                    values = _read_whole(_in_box(self._found[name], place := place_of(name, tensor)), local_of(tensor))
+                    values = values.to(engine.device.where if tensor.is_meta else tensor.device)
+                    replace(tensor, values if place is None else place.around(values))
 
     def _find(self, weights: Weights) -> None:
         source, names = open_weights(weights), _names(self._model)
@@ -83,6 +99,8 @@ class Loader:
             lazy = next((source[key] for key in names[id(tensor)] if key in source), None)
             if lazy is None:
                 missing += [name] * (id(tensor) in required)
+            elif is_packed(tensor):
+                raise ConfigError(f"{name} is quantised, so weights= cannot fill it. Load it before shard().")
             elif (shape := shape_of(lazy)) != tuple(tensor.shape):
                 found = "not a tensor" if shape is None else list(shape)
                 misshapen.append(f"{name} is {found} and should be {list(tensor.shape)}")
@@ -100,15 +118,9 @@ class Loader:
                 f"The weights hold tensors that are not loaded, being no parameter or buffer: {_listed(unknown)}."
             )
 
-    def _valueless(self) -> list[str]:
-        attributes = [
-            (f"{path}.{name}".lstrip("."), value)
-            for path, module in self._model.named_modules()
-            for name, value in vars(module).items()
-            if isinstance(value, Tensor)
-        ]
-        everything = chain(self._tensors.items(), attributes)
-        return [name for name, tensor in everything if tensor.is_meta and tensor.numel() and name not in self._found]
+    def _valueless(self) -> dict[str, Tensor]:
+        everything = named_tensors(self._model)
+        return {name: t for name, t in everything if t.is_meta and t.numel() and name not in self._found}
 
 
 def _names(model: nn.Module) -> dict[int, list[str]]:
@@ -119,8 +131,12 @@ def _names(model: nn.Module) -> dict[int, list[str]]:
         model.named_parameters(remove_duplicate=False),
         model.named_buffers(remove_duplicate=False),
     ):
-        names.setdefault(id(tensor), []).extend([name, name.replace("_orig_mod.", "")])
+        names.setdefault(id(tensor), []).extend([name, uncompiled_name(name)])
     return names
+
+
+def _in_box(lazy: LazyTensor, place: Place | None) -> LazyTensor:
+    return lazy if place is None or not place.shape else Boxed(lazy, place.offsets, place.local_shape)
 
 
 def _read_whole(lazy: LazyTensor, like: Tensor) -> Tensor:

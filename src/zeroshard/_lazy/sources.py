@@ -62,6 +62,21 @@ def read_range(lazy: LazyTensor, shape: tuple[int, ...], start: int, stop: int) 
 
 
 @dataclass(frozen=True)
+class Boxed:
+    """The box of a lazy tensor that a DTensor has on this rank. It is read by rows."""
+
+    whole: LazyTensor
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        values = self.whole[self.offsets[0] + rows.start : self.offsets[0] + rows.stop]
+        for dim in range(1, len(self.shape)):
+            values = values.narrow(dim, self.offsets[dim], self.shape[dim])
+        return values
+
+
+@dataclass(frozen=True)
 class _Stored:
     path: Path
     name: str

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from zeroshard._checkpoint.boxes import Box, cover_once
 from zeroshard._checkpoint.files import Advance, OpenFiles, naming, understanding
-from zeroshard._checkpoint.holdings import clean_name
 from zeroshard._checkpoint.manifest import Role
 from zeroshard._checkpoint.optimizers import State
 from zeroshard._checkpoint.peers.archives import Archive
@@ -30,6 +29,7 @@ from zeroshard._checkpoint.regions import Tiled
 from zeroshard._checkpoint.tensors import Joined, Unread, name_of
 from zeroshard._checkpoint.trees import DEEPEST, read_tree
 from zeroshard._errors import CheckpointError
+from zeroshard._torch_private import uncompiled_name
 
 _log = logging.getLogger("zeroshard")
 
@@ -117,7 +117,7 @@ class DcpReader(PeerReader):
             self._set_groups([group for own in self._optimizer_leaves.values() for group in self._read_groups(own)])
             root = self._model_root(leaves)
             model = _take(leaves, root, _is_models if not root else lambda *_: True)
-            self._model, self._extra = {(clean_name(k[0]), *k[1:]): leaf for k, leaf in model.items()}, leaves
+            self._model, self._extra = {(uncompiled_name(k[0]), *k[1:]): leaf for k, leaf in model.items()}, leaves
             steps = (state["step",] for state in self._states.values() if ("step",) in state)
             self.steps = next((int(read_tree(_found(step))) for step in steps), 0)
 
@@ -208,13 +208,15 @@ class DcpReader(PeerReader):
         states: defaultdict[str, dict[_Keys, _Leaf]] = defaultdict(dict)
         for (section, name, *inner), leaf in leaves.items():
             if section == "state":
-                states[clean_name(name)][tuple(inner)] = leaf
+                states[uncompiled_name(name)][tuple(inner)] = leaf
         if shared := sorted(states.keys() & self._states.keys()):
             raise CheckpointError(f"{self.folder} has the state of several optimizers under {some(shared)}.")
         self._states.update(states)
         if isinstance(groups := groups["param_groups"], dict):  # one for each parameter
-            return [SavedGroup(settings, [clean_name(name)]) for name, settings in groups.items()]
-        return [SavedGroup(g, [clean_name(key) if type(key) is str else key for key in g["params"]]) for g in groups]
+            return [SavedGroup(settings, [uncompiled_name(name)]) for name, settings in groups.items()]
+        return [
+            SavedGroup(g, [uncompiled_name(key) if type(key) is str else key for key in g["params"]]) for g in groups
+        ]
 
     def _model_root(self, leaves: dict[_Keys, _Leaf]) -> _Keys:
         """The path of the model's state dict: the one with a model's usual key, or else the largest."""

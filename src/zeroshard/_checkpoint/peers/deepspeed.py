@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 from zeroshard._checkpoint.files import OpenFile, OpenFiles, understanding
-from zeroshard._checkpoint.holdings import clean_name
 from zeroshard._checkpoint.manifest import Role
 from zeroshard._checkpoint.optimizers import State
 from zeroshard._checkpoint.peers.archives import Archive
@@ -29,6 +28,7 @@ from zeroshard._checkpoint.reader import Check, Entry, Kind
 from zeroshard._checkpoint.tensors import Joined, Unread, name_of
 from zeroshard._checkpoint.trees import read_tree
 from zeroshard._errors import CheckpointError
+from zeroshard._torch_private import uncompiled_name
 
 _FILE = re.compile(r"(bf16_)?(zero_pp_rank_[0-9]+_)?mp_rank_[0-9]+_(model|optim)_states\.pt")
 _MODEL_PARALLEL_FILE = re.compile(r"(.*mp_rank_(?!00_)|layer_|expp_rank_).*_states\.pt")
@@ -157,14 +157,16 @@ class DeepSpeedReader(PeerReader):
             self._archive(name)
         self._model = model = self._load(self._model_files[0])
         self.steps = int(model["global_steps"])
-        self._module = _by_clean_name(model["module"])
-        self._buffers = set(map(clean_name, model["buffer_names"]))
-        self._frozen = _by_clean_name(model.get("frozen_param_shapes") or {}) if self._stage_3 else {}
+        self._module = _by_name(model["module"])
+        self._buffers = set(map(uncompiled_name, model["buffer_names"]))
+        self._frozen = _by_name(model.get("frozen_param_shapes") or {}) if self._stage_3 else {}
         models = [model, *map(self._load, self._model_files[1:] if self._frozen else ())]
-        self._fragments = [_by_clean_name(own.get("frozen_param_fragments") or {}) for own in models]
+        self._fragments = [_by_name(own.get("frozen_param_fragments") or {}) for own in models]
         self._where = self._place_parameters()
         # Before stage 3 DeepSpeed finds tied parameters by their address, which all empty ones share.
-        aliases = {clean_name(alias): clean_name(name) for alias, name in (model.get("shared_params") or {}).items()}
+        aliases = {
+            uncompiled_name(alias): uncompiled_name(name) for alias, name in (model.get("shared_params") or {}).items()
+        }
         tied = (alias for alias, name in aliases.items() if alias in self._module and name in self._module)
         self._aliases = {alias: aliases[alias] for alias in tied if self._stage_3 or self._module[alias].numel}
 
@@ -174,7 +176,7 @@ class DeepSpeedReader(PeerReader):
         for flat, (shapes, partitions) in enumerate(zip(self._model["param_shapes"], self._masters, strict=True)):
             offset = 0
             for index, (name, shape) in enumerate(shapes.items()):
-                places[clean_name(name)] = _Place(flat, offset, tuple(shape))
+                places[uncompiled_name(name)] = _Place(flat, offset, tuple(shape))
                 padding = paddings[flat][index] if paddings else 0
                 offset += self._share(shape) if self._stage_3 else math.prod(shape) + padding
             sizes = [partition.numel for partition in partitions]
@@ -198,7 +200,7 @@ class DeepSpeedReader(PeerReader):
             if (step := settings.pop("step", None)) is not None and state:  # where Apex's optimizers count
                 state.setdefault("step", (False, step))
             self._flat_states.append(state)
-            groups.append(SavedGroup(settings, [clean_name(name) for name in shapes]))
+            groups.append(SavedGroup(settings, [uncompiled_name(name) for name in shapes]))
         return groups
 
     def _decay(self) -> dict[str, bool]:
@@ -263,8 +265,8 @@ class DeepSpeedReader(PeerReader):
         return read_tree(plain_values(tree, self.folder))
 
 
-def _by_clean_name(entries: dict[str, Any]) -> dict[str, Any]:
-    return {clean_name(name): value for name, value in entries.items()}
+def _by_name(entries: dict[str, Any]) -> dict[str, Any]:
+    return {uncompiled_name(name): value for name, value in entries.items()}
 
 
 def _names(folder: Path) -> list[str]:

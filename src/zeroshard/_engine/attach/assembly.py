@@ -1,6 +1,7 @@
 """Building an engine around a model."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,11 +12,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from zeroshard._config import Config
-from zeroshard._engine.attach import backward, checks, late_optimizers, meshes, packed, patches
+from zeroshard._engine.attach import backward, blank, checks, late_optimizers, meshes, packed, patches
 from zeroshard._engine.attach.bindings import BINDINGS, Binding, Bindings, Lease
 from zeroshard._engine.attach.buffers import Buffers
 from zeroshard._engine.attach.casts import add_casts
 from zeroshard._engine.attach.forward import runs, wrap_forward
+from zeroshard._engine.attach.initialising import Initialisation
 from zeroshard._engine.attach.manager import Manager, Run
 from zeroshard._engine.attach.modules import Patch, RefuseDdp
 from zeroshard._engine.attach.optimizers import Adopted, adoption_of
@@ -25,12 +27,11 @@ from zeroshard._engine.attach.split import SplitBinding
 from zeroshard._engine.attach.views import early_views
 from zeroshard._engine.device import plain, trim_heap
 from zeroshard._engine.runtime import Context, Engine, equip
-from zeroshard._engine.schedule import mask_of
 from zeroshard._engine.state import Unit
 from zeroshard._errors import ConfigError
 from zeroshard._plan import DTYPES, Ignored, Kept, Plan, Scope, Selection, make_plan, shard_group_size
 from zeroshard._plan.packed import is_wrapper
-from zeroshard._torch_private import local_of, uncompiled
+from zeroshard._torch_private import DDP_IGNORED, local_of, uncompiled
 
 
 def assemble(
@@ -48,10 +49,12 @@ def assemble(
     keep_fp32: Kept | None = None,
     optimizer_scope: Scope | None = None,
     loaded_later: Collection[str] = (),
+    unset: Collection[str] = (),
 ) -> Sharded:
     """Shard the model, starting from rank 0's weights. A meeting.
 
-    `given` is how the user named the ranks. Parameters named in `loaded_later` start as zeros.
+    `given` is how the user named the ranks. Parameters named in `loaded_later` start as zeros, and the tensors named in
+    `unset` are for the user to initialise.
     """
     session, timeout = context.session, config.overlap.sync_timeout_secs
     views = early_views(model, ignored, device)
@@ -85,7 +88,7 @@ def assemble(
         buffers.move_to_device()
         buffers.follow_rank_0(session.meet("shard()", buffers.signature(), timeout=timeout), engine.broadcast)
         for unit in engine.units:
-            _fill(engine, unit, plan, loaded_later)
+            _fill(engine, unit, plan, loaded_later, unset)
             bindings.of[unit] = []
             for member in unit.members:
                 parameter = plan.parameters[member.name]
@@ -102,11 +105,11 @@ def assemble(
         for optimizer, scope in zip(optimizers, scopes, strict=True):
             if adoption_of(optimizer) is None:  # an earlier one may wrap it
                 Adopted(sharded, optimizer, scope)
-        _patch(sharded, model, plan, lease, ignored)
+        sharded.initialisation = initialisation = Initialisation(sharded, model, unset) if unset else None
+        _patch(sharded, model, plan, lease, ignored, initialisation)
         engine.transfers.written = engine.device.mark()
         session.admit(engine.transfers.number, engine)
         session.timeout = timeout
-        session.group = mask_of(spread.exchanging) or session.group
         weakref.finalize(lease, session.drop, engine.transfers.number).atexit = False
     engine.transfers.broadcast_bytes, sharded.waited_before = 0, session.waited
     engine.device.waits.begin_step(session.waited_for_ranks)
@@ -124,22 +127,31 @@ def assemble(
     return sharded
 
 
-def _fill(engine: Engine, unit: Unit, plan: Plan, loaded_later: Collection[str]) -> None:
+def _fill(engine: Engine, unit: Unit, plan: Plan, loaded_later: Collection[str], unset: Collection[str]) -> None:
     """Rank 0's values, one unit at a time."""
-    given = [member for member in unit.members if member.name not in loaded_later]
+    given = [member for member in unit.members if member.name not in loaded_later and member.name not in unset]
     values = engine.device.allocate(unit.size, unit.kind.exact).zero_()
     if engine.session.rank == engine.first_with(unit):
-        for member in given:
+        for member in (member for member in given if member.numel):  # an empty one may be on the meta device
             member.in_whole(values).copy_(local_of(plan.parameters[member.name]))
     if given:
         # Rank 0 may be reading from a slow disk, and a device's watchdog counts from the launch.
         with engine.session.agreeing("shard()", engine.policy.timeout):
             pass
         engine.broadcast(values, unit.description, unit)
+    for member in (member for member in unit.members if member.name in unset):
+        blank.unset(member.in_whole(values))
     unit.fill(values)
 
 
-def _patch(sharded: Sharded, model: nn.Module, plan: Plan, lease: Lease, ignored: Ignored) -> None:
+def _patch(
+    sharded: Sharded,
+    model: nn.Module,
+    plan: Plan,
+    lease: Lease,
+    ignored: Ignored,
+    initialisation: Initialisation | None,
+) -> None:
     engine, config = sharded.engine, sharded.config
 
     @contextmanager
@@ -157,8 +169,10 @@ def _patch(sharded: Sharded, model: nn.Module, plan: Plan, lease: Lease, ignored
         if isinstance(module, nn.RNNBase):  # with cuDNN this would move the weights out of their unit's buffer
             patch.set("flatten_parameters", lambda: None)
         packed.adapt(module, patch.set)
+        if initialisation is not None and inspect.ismethod(init_weights := getattr(module, "init_weights", None)):
+            patch.set("init_weights", initialisation.around(init_weights))
     patched[model].set("no_sync", no_sync)
-    patched[model].set("_ddp_params_and_buffers_to_ignore", RefuseDdp())
+    patched[model].set(DDP_IGNORED, RefuseDdp())
     casts = {}
     for module, cast, hooks in add_casts(model, plan, DTYPES[config.precision]) if config.precision else ():
         casts[module] = cast
@@ -174,4 +188,4 @@ def _patch(sharded: Sharded, model: nn.Module, plan: Plan, lease: Lease, ignored
         module, gathering = site.module, wrap_forward(engine, sharded.copies, site)
         run = sharded.manager.wrap(site, gathering, functools.partial(run_twice, module))
         run = run if run is gathering else functools.update_wrapper(run, module.forward, updated=())
-        patched[module].set(site.entry, run)
+        patched[module].set(site.entry, run if initialisation is None else initialisation.before(run))

@@ -18,7 +18,14 @@ from zeroshard._engine.state import Residence
 from zeroshard._engine.state.optimizer import map_tensors
 from zeroshard._errors import UnsupportedError
 from zeroshard._plan.packed import is_packed, with_parts
-from zeroshard._torch_private import hook_tables, local_of, own_buffers, own_parameters
+from zeroshard._torch_private import (
+    hook_tables,
+    local_of,
+    own_buffers,
+    own_parameters,
+    take_over_state,
+    with_parameters,
+)
 
 _MISSING: Any = object()
 # Each parameter's latest copy, so that tied ones stay tied in a `state_dict()` or pickle.
@@ -34,10 +41,8 @@ class Patch:
         self._lease = lease
         self._replaced: dict[str, Any] = {}
         self._hooks: set[int] = set()
-        self._save, self._load, self._convert = module._save_to_state_dict, module._load_from_state_dict, module._apply
-        self.set("_save_to_state_dict", self._save_whole)
-        self.set("_load_from_state_dict", self._load_exactly)
-        self.set("_apply", self._refuse_conversion)
+        ours = self._save_whole, self._load_exactly, self._refuse_conversion
+        self._save, self._load, self._convert = take_over_state(module, self.set, *ours)
         self.set("__deepcopy__", self._deepcopy)
         self.set("__getstate__", self._getstate)
 
@@ -62,6 +67,8 @@ class Patch:
         self._save(destination, prefix, keep_vars)
         if keep_vars:
             return
+        if self._sharded.initialisation is not None:
+            self._sharded.initialisation.require_values_of(self._bindings().values())
         if any(map(is_packed, filter(torch.is_tensor, own_parameters(self._module).values()))):
             ours = {prefix + name for name in self._bindings()}
             for key in (key for key in list(destination)[earlier:] if key not in ours):  # with the scales
@@ -118,21 +125,26 @@ class Patch:
             if (binding := _binding_in(parameter)) is not None and parameter.dtype not in tried:
                 tried.add(parameter.dtype)
                 probe = convert(torch.empty(0, dtype=parameter.dtype, device=parameter.device))
-                if (probe.dtype, probe.device) != (parameter.dtype, parameter.device):
+                if not _is_like(probe, parameter):
                     raise UnsupportedError(
                         f"{binding.member.name} is sharded, so its dtype and device cannot change. "
                         "Convert the model before shard(), pass precision= or device=, or convert a copy.deepcopy()."
                     )
 
         def spare_ours(tensor: Tensor) -> Tensor:
-            return tensor if isinstance(tensor, StandIn) or id(tensor) in BINDINGS else convert(tensor)
+            if isinstance(tensor, StandIn) or id(tensor) in BINDINGS:
+                return tensor
+            converted, initialisation = convert(tensor), self._sharded.initialisation
+            # `to_empty()` would wipe out what shows that a buffer has no values yet.
+            emptied = initialisation is not None and initialisation.pending and _is_like(converted, tensor)
+            return tensor if emptied else converted
 
         # PyTorch would swap a DTensor or another wrapper for a new one, even where nothing changes.
         table = own_parameters(self._module)
         wrappers = {name: p for name, p in table.items() if hasattr(p, "__tensor_flatten__") and _binding_in(p)}
         table.update(dict.fromkeys(wrappers))
         try:
-            return self._convert(spare_ours, recurse)  # type: ignore[no-untyped-call, no-any-return]
+            return self._convert(spare_ours, recurse)  # type: ignore[no-any-return]
         finally:
             table.update(wrappers)
 
@@ -146,7 +158,7 @@ class Patch:
 
     def _getstate(self) -> Any:
         exact = {name: _for_pickle(binding) for name, binding in self._rounded_bindings().items()}
-        with self._removed(_parameters={**own_parameters(self._module), **exact}):
+        with self._removed(**with_parameters(self._module, exact)):
             return self._module.__getstate__()
 
     @contextmanager
@@ -169,13 +181,17 @@ def patch_of(module: nn.Module) -> Patch:
     return patch
 
 
+def _is_like(first: Tensor, second: Tensor) -> bool:
+    return (first.dtype, first.device) == (second.dtype, second.device)
+
+
 def _binding_in(parameter: Tensor) -> Binding | None:
     return next((BINDINGS[id(each)] for each in with_parts(parameter) if id(each) in BINDINGS), None)
 
 
 def _for_state_dict(binding: Binding, destination: dict[str, Any]) -> Tensor:
     unit = binding.unit
-    ordinary = unit.residence is Residence.WHOLE and binding.place is None
+    ordinary = binding.memory is not None and binding.place is None
     if ordinary and unit.whole.is_cpu and unit.kind.exact == unit.kind.compute:
         return binding.parameter.detach()
     made = _COPIES.get(binding)
