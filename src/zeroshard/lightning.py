@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 import zeroshard
 from zeroshard import CheckpointError, Config, ConfigError
 from zeroshard._overrides import require_attributes
-from zeroshard._plan import Kept, Scope, Selection
+from zeroshard._plan import Ignore, Kept, Scope, Selection
 
 __all__ = ["ZeroShardStrategy"]
 
@@ -42,7 +42,7 @@ class ZeroShardStrategy(DDPStrategy):
             Lightning's ordinary files, which rank 0 must hold in host memory. Both can be loaded either way.
         **settings: Fields of `Config`, which override those of `config`.
 
-    `units`, `keep_fp32`, `weights` and `optimizer_scope` are those of `zeroshard.shard`; the rest are `DDPStrategy`'s.
+    The other arguments are those of `zeroshard.shard` and of `DDPStrategy`.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class ZeroShardStrategy(DDPStrategy):
         state_dict_type: Literal["sharded", "full"] = "sharded",
         units: Selection | None = None,
         keep_fp32: Kept | None = None,
+        ignore: Ignore | None = None,
         weights: _Path | None = None,
         optimizer_scope: Scope | None = None,
         process_group_backend: str | None = None,
@@ -71,6 +72,7 @@ class ZeroShardStrategy(DDPStrategy):
         self._arguments: dict[str, Any] = {
             "units": units,
             "keep_fp32": keep_fp32,
+            "ignore": ignore,
             "weights": weights,
             "optimizer_scope": optimizer_scope,
         }

@@ -1,5 +1,6 @@
 """A model that is hard to recompute, and a loop that reports its bits and its memory."""
 
+import contextlib
 import random
 import re
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from tests import emulator
 from tests.logs import warnings_logged
 from tests.memory.measure import drop_old_models
 from tests.models import Block, Net
+from tests.reference import run
 
 WIDTH, ROWS = 48, 64
 SETUP = {"ranks": 2, "device": "emu", "optimizer": "adamw"}
@@ -47,11 +49,12 @@ class Outcome:
 
 def trains(job, rows=(ROWS,) * 3, passes=1, limit=None, make=build):
     """Each of `rows` is a step's batch: a number, or one for each rank."""
-    drop_old_models()
     random.seed(job.rank)
-    torch.accelerator.reset_peak_memory_stats()
+    if emulated := job.device.type == "emu":
+        drop_old_models()
+        torch.accelerator.reset_peak_memory_stats()
     losses, chosen, model = [], [], make()
-    with emulator.memory_limit(limit), warnings_logged() as lines:
+    with emulator.memory_limit(limit) if emulated else contextlib.nullcontext(), warnings_logged() as lines:
         model, optimizer = job.prepare(model)
         for count in rows:
             for _ in range(passes):
@@ -63,9 +66,20 @@ def trains(job, rows=(ROWS,) * 3, passes=1, limit=None, make=build):
             optimizer.step()
             optimizer.zero_grad()
     peak = zeroshard.stats(model).peak_bytes
-    draws = [random.random(), job.data(1).item(), torch.rand(1, device="emu").item()]
+    draws = [random.random(), job.data(1).item(), torch.rand(1, device=job.device).item()]
     calls = [getattr(block, "calls", 0) for block in model.blocks]
     return Outcome([losses, draws, calls, model.state_dict(), optimizer.state_dict()["state"]], peak, chosen, lines)
+
+
+def within(ranks, budget, rows=(ROWS,) * 3, passes=1, make=build, setup=SETUP, **settings):
+    """On a device of that size."""
+    outcomes = run(ranks, trains, setup, rows, passes, budget, make, memory_budget=budget, **settings)
+    assert peak_of(outcomes) <= budget
+    return outcomes
+
+
+def peak_of(outcomes):
+    return max(outcome.peak for outcome in outcomes)
 
 
 def refusal(job, *args):

@@ -79,7 +79,7 @@ def peak_at_depth(job, depth):
 @pytest.mark.parametrize("recomputed", [False, True])
 def test_with_everything_offloaded_the_peak_does_not_grow_with_the_depth(ranks, recomputed):
     settings = {"stage": 3, "activation_checkpointing": recomputed, "memory": OFFLOADED | {"cpu_offloading": True}}
-    assert run(ranks, peak_at_depth, SETUP, 10, **settings) == run(ranks, peak_at_depth, SETUP, 5, **settings)
+    assert run(ranks, peak_at_depth, SETUP, 14, **settings) == run(ranks, peak_at_depth, SETUP, 7, **settings)
 
 
 def timed_pass(job):
@@ -101,7 +101,7 @@ def test_the_copies_run_beside_the_kernels_and_leave_the_weights_alone(ranks):
         run(ranks, timed_pass, SETUP, memory={"activation_offloading": switch}) for switch in (False, True)
     )
     assert offloaded < 1.05 * kept and not waits
-    assert sent == 8 * 4 * (64 + 7 * (64 + 2 + 64 + 127))  # the stem's input, and what seven blocks save
+    assert sent == 8 * 4 * 7 * (64 + 2 + 64 + 127)  # what seven blocks save. The loop holds the batch anyway
 
 
 class Overwrites(Block):
@@ -128,4 +128,8 @@ def warnings_of(job):
 
 def test_settings_that_cannot_apply_say_so(ranks):
     lines, _ = run(ranks, warnings_of, {"ranks": 2}, kept_units=2, memory=OFFLOADED | {"step_on_device": True})
-    assert [line.split()[0] for line in lines] == ["memory.activation_offloading", "memory.step_on_device", "kept_units"]
+    assert [line.split()[0] for line in lines] == [
+        "memory.activation_offloading",
+        "memory.step_on_device",
+        "kept_units",
+    ]

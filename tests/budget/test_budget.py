@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import zeroshard
 from tests import emulator
-from tests.budget.runs import ROWS, SETUP, WIDTH, assert_same_bits, build, least_in, refusal, trains
+from tests.budget.runs import ROWS, SETUP, WIDTH, assert_same_bits, build, least_in, peak_of, refusal, trains, within
 from tests.logs import warnings_logged
 from tests.memory.measure import drop_old_models
 from tests.models import Net, train
@@ -17,21 +17,9 @@ from tests.reference import compare, full, run
 FRUGAL = {"recomputed_blocks": 6, "prefetch_units": 0}
 
 
-def within(ranks, budget, *args, setup=SETUP, **settings):
-    """On a device of that size."""
-    rows, passes, *make = (*args, *((ROWS,) * 3, 1)[len(args) :])
-    outcomes = run(ranks, trains, setup, rows, passes, budget, *make, memory_budget=budget, **settings)
-    assert max(outcome.peak for outcome in outcomes) <= budget
-    return outcomes
-
-
 @functools.cache
 def plain(ranks):
     return run(ranks, trains, SETUP, stage=3)
-
-
-def peak_of(outcomes):
-    return max(outcome.peak for outcome in outcomes)
 
 
 def ordinary_steps(job):
@@ -122,16 +110,6 @@ def test_a_budget_that_cannot_be_met_names_the_least_that_would_do(ranks):
     assert peak_of(within(ranks, least := least_in(from_step))) > 0.9 * least
 
 
-def on_the_cpu(job):
-    with pytest.raises(zeroshard.ConfigError, match="memory_budget: needs an accelerator"):
-        job.prepare(model := Net(), memory_budget="1GiB")
-    job.prepare(model)
-
-
-def test_a_budget_is_refused_on_a_cpu(ranks):
-    run(ranks, on_the_cpu, {"ranks": 2})
-
-
 def on_a_device_of(job, nbytes):
     return trains(job, limit=nbytes * (1 + job.rank))
 
@@ -167,7 +145,7 @@ def runs_out(job, phase):
 def test_running_out_of_memory_gets_a_breakdown_and_a_remedy(ranks, phase, settings, advice):
     if settings and phase == "step":  # by then it has brought the state back
         advice = "Lower memory_budget"
-    (((note,),)) = run(ranks, runs_out, SETUP | {"ranks": 1}, phase, **settings)
+    ((note,),) = run(ranks, runs_out, SETUP | {"ranks": 1}, phase, **settings)
     assert all(words in note for words in ("parameters", "gradients", "activations", advice))
 
 
@@ -220,7 +198,17 @@ def odd_loop(job, kind, limit):
     return zeroshard.stats(model).peak_bytes, losses, model
 
 
-KINDS = ["hidden size", "pairs", "late pairs", "evaluation", "growth", "two optimizers", "late", "handwritten", "frozen"]
+KINDS = [
+    "hidden size",
+    "pairs",
+    "late pairs",
+    "evaluation",
+    "growth",
+    "two optimizers",
+    "late",
+    "handwritten",
+    "frozen",
+]
 
 
 @pytest.mark.parametrize("kind", [KINDS[0], *map(full, KINDS[1:])])

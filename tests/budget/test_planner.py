@@ -34,7 +34,9 @@ def test_each_rung_is_a_setting_that_offloads_one_more_part(units):
     configs = [options.settings(options.frugal._replace(rung=rung)) for rung in range(len(options.ladder))]
     flags = [np.array(offloads(layouts, Policy.of(config))) for config in configs]
     trained = np.array([trained for _, trained in units])
-    assert [int(each[:, 0].sum() + each[trained, 1].sum()) for each in flags] == list(range(len(units) + trained.sum() + 1))
+    assert [int(each[:, 0].sum() + each[trained, 1].sum()) for each in flags] == list(
+        range(len(units) + trained.sum() + 1)
+    )
 
 
 @QUICK

@@ -173,6 +173,25 @@ def test_configure_model_builds_lazily_and_gives_ddps_weights(ranks, lazy, devic
     assert ranks(2, device).run(equals_ddp, settings, kind=Deferred) == [False, lazy is None]
 
 
+def under_a_budget(options):
+    trainer, module = fit({"memory_budget": "1GiB"}, **options)
+    assert_close(outcome(trainer, module), outcome(*fit(None, **options)), rtol=2e-4, atol=2e-5)
+    return zeroshard.stats(module).chosen_settings
+
+
+@pytest.mark.parametrize(
+    ("options", "device"),
+    [
+        ({"accumulate_grad_batches": 2, "gradient_clip_val": 0.3, "optimizer": "adamw"}, "emu"),
+        full({"kind": Manual}, "emu"),
+        full({"kind": Deferred}, "cpu"),
+    ],
+)
+def test_a_budget_chooses_the_settings_and_relaxes_though_the_module_has_no_forward(ranks, options, device):
+    for chosen in ranks(2, device).run(under_a_budget, options):
+        assert chosen == {"stage": 2} | ({"memory": {"step_on_device": True}} if device == "emu" else {})
+
+
 def half(precision):
     plugins = [MixedPrecision("16-mixed", devices.current().type)] if precision == "fp16" else []
     scaler = {"init_scale": 128.0} if plugins else {}

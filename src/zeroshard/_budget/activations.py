@@ -6,12 +6,13 @@ and comes back while backward runs through that block, so two segments are on th
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zeroshard._engine import BINDINGS
 from zeroshard._engine.device import Cause, Device, Stream, Work, plain
@@ -85,10 +86,10 @@ class Offloader:
     @never_compiled
     def pack(self, tensor: Tensor) -> _Saved:
         segment = self._open = self._open or _Segment(0, self.last_leaving >= 0, None)
-        movable = is_activation(tensor, self._device.where)
-        if movable and self.on_save is not None:
+        if self.on_save is not None:
             self.on_save(segment.place, tensor)
-        if not (movable and segment.leaves) or (storage := tensor.untyped_storage()) in self._shared:
+        leaves = segment.leaves and is_activation(tensor, self._device.where)
+        if not leaves or (storage := tensor.untyped_storage()) in self._shared:
             return _Saved(segment, tensor.detach(), version_of(tensor))
         start, stop = span_of(tensor)
         with plain():
@@ -100,12 +101,9 @@ class Offloader:
 
     @never_compiled
     def unpack(self, saved: _Saved) -> Tensor:
-        if version_of(saved.tensor) != saved.version:  # hooks turn off autograd's own check
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a saved tensor is at version {version_of(saved.tensor)}; expected {saved.version}"
-            )
-        if saved.segment is not self._reached and not saved.tensor.is_cpu:
+        require_version(saved.tensor, saved.version)
+        # A tensor on the host is unpacked on another thread than the device's.
+        if saved.segment is not self._reached and saved.tensor.device == self._device.where:
             self._reach(saved.segment)
         if saved.stretch is None:
             return saved.tensor
@@ -156,6 +154,25 @@ class Offloader:
         return work
 
 
+def require_version(tensor: Tensor, version: int) -> Tensor:
+    """Hooks turn off autograd's own check."""
+    if version_of(tensor) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a saved tensor is at version {version_of(tensor)}; expected {version}"
+        )
+    return tensor
+
+
+def activations_in(tensor: Any, device: torch.device) -> Iterator[Tensor]:
+    """The tensor itself, or those inside a DTensor or another wrapper."""
+    if is_activation(tensor, device):
+        yield tensor
+    elif hasattr(tensor, "__tensor_flatten__") and not isinstance(base_of(tensor), nn.Parameter):
+        for inner in (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]):
+            yield from activations_in(inner, device)
+
+
 def is_activation(tensor: Tensor, device: torch.device) -> bool:
     """Whether a saved tensor is plain memory on the device, and no weight."""
     if type(tensor) is not Tensor or tensor.device != device or tensor.layout != torch.strided or tensor.is_nested:
@@ -170,6 +187,22 @@ def span_of(tensor: Tensor) -> tuple[int, int]:
     last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start, stop, whole = first * tensor.itemsize, (last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
     return (0, whole) if stop - start >= _LEAST_USE * whole else (start - start % ALIGNMENT_BYTES, stop)
+
+
+def watching_saves(notify: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+    """A context that shows each saved tensor to `notify`, and passes it on to the hooks in force."""
+    outer = saved_tensor_hooks()
+
+    @never_compiled
+    def pack(tensor: Tensor) -> Any:
+        notify(tensor)
+        return outer[0](tensor) if outer else (tensor.detach(), version_of(tensor))
+
+    @never_compiled
+    def unpack(saved: Any) -> Any:
+        return outer[1](saved) if outer else require_version(*saved)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 def saving() -> Any:

@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 
 from zeroshard._budget import messages, planner
 from zeroshard._budget.footprint import Habits, footprint_of
-from zeroshard._budget.meter import Gauge, Meter, state_bytes
+from zeroshard._budget.gauges import Allocator, Gauge, Tally, state_bytes
+from zeroshard._budget.meter import Meter
 from zeroshard._budget.planner import Choice, Footprint, Profile
 from zeroshard._budget.start import Start
 from zeroshard._config import Config
@@ -36,7 +37,7 @@ class Controller:
         self, start: Start, engine: Engine, sizes: list[int], optimizers: int, apply: Callable[[Config], None]
     ) -> None:
         """`sizes` has each block's parameters. `apply` puts settings into effect."""
-        self.gauge = Gauge(engine.device.where)
+        self.gauge: Gauge = Tally(engine, start.room.taken) if start.room.cpu else Allocator(engine.device.where)
         self.meter: Meter | None = None
         self._start, self._options, self._budget = start, start.options, start.room.budget
         self._engine, self._sizes, self._apply = engine, sizes, apply
@@ -50,6 +51,8 @@ class Controller:
         self._current = self._agreed = start.choice
         self._stale = True  # whether the next pass must be measured
         self._graph_lives = self._watching = False
+        self._calls = self._most_calls = 0  # of outermost sites, with no backward pass between them; and as measured
+        self._reported = False
         self._idle, self._first, self._warned = True, True, False  # `_idle` holds from a step until the next forward
         self._raised: Profile | None = None  # the profile, after the device has held more than it allows for
         self._trains = any(unit.kind.trainable for unit in engine.units)
@@ -65,6 +68,7 @@ class Controller:
         """At the entry of an outermost site or of a block, with autograd recording."""
         if not self._trains:
             return
+        self._calls += outermost
         expected = self._expected(site, load := _load_of(inputs), outermost=outermost)
         short = (self._stale and self.meter is None) or not (expected is None or self._fits(expected, self._current))
         if self._engine.policy.strict and not self._engine.policy.whole_parameters:  # ranks must gather alike
@@ -76,6 +80,7 @@ class Controller:
                 self.meter = Meter(self._engine, self.gauge, self._sizes)
         if self.meter is not None:
             self._measured_loads[site].add(load)
+            self._most_calls = max(self._most_calls, self._calls)
             if outermost or short:
                 self.meter.begin_forward()
             if block is not None:
@@ -84,7 +89,9 @@ class Controller:
             self._watch_for_backward(inputs)
 
     def before_evaluation(self, site: int, inputs: list[Tensor]) -> None:
-        """At the entry of an outermost site, with autograd off."""
+        """At the entry of an outermost site or of its first block, with autograd off."""
+        if not (self._optimizers or self._reported):  # there may never be a step
+            self._report(logging.WARNING)
         if self.meter is not None:
             self.meter.pause()
         if self._profile is not None and (factor := self._factor(site, _load_of(inputs))) > 1:
@@ -93,8 +100,10 @@ class Controller:
             if not self._fits(expected, self._current):
                 self._spare(expected, self._current if strict else self._options.frugal)
 
-    def after_forward(self) -> None:
+    def after_forward(self, results: list[Tensor]) -> None:
         if self.meter is not None and self._engine.unsharder.keeper is None:  # `generate` takes what room there is
+            for result in results:
+                self.meter.note(result)
             self.meter.end_forward()
 
     def step_note(self) -> bool:
@@ -123,7 +132,7 @@ class Controller:
         self.gauge.restart()
 
     def end_step(self, call: str, notes: list[bool]) -> None:
-        self._idle, self._graph_lives, self._watching = True, False, False
+        self._idle, self._graph_lives, self._watching, self._calls = True, False, False, 0
         if any(notes):
             self._agree(call)
         elif not self._stale:
@@ -134,13 +143,14 @@ class Controller:
         if (profile := self._profile) is None:
             return None
         factor, growth = self._factor(site, load), 0.0
-        if outermost and not self._stale:
+        beside = self._calls > self._most_calls  # an earlier pass still awaits its backward, as none did when measured
+        if outermost and not self._stale and (self._idle or beside):
             ours = self._footprint.rung(self._current.rung).resident + self._engine.unsharder.held_bytes()
             if self._idle and (top := self.gauge.peak()) > self._budget:
                 self._allow_for(replace(profile, in_step=max(profile.in_step, top - ours)))
-            # A second pass beside a living graph is growth too, unless the measured step had the same.
-            measured = self._graph_lives and profile.overlapping
-            growth = 0.0 if measured else self.gauge.now() - ours - profile.at_rest
+            growth = self.gauge.now() - ours - profile.at_rest
+            if beside:  # whole gradients then wait until backward has been through both passes
+                growth = max(growth, planner.held(profile, self._current).sum()) + self._footprint.reduced.sum()
         self._idle = False
         return profile.grown(max(factor, 1), max(growth, 0)) if factor > 1 or growth > 0 else None
 
@@ -166,14 +176,14 @@ class Controller:
 
     def _use(self, choice: Choice) -> None:
         if choice != self._current:
-            self._apply(self._options.settings(choice))
             self._current = choice
+            self._apply(self._options.settings(choice))
 
     def _watch_for_backward(self, inputs: list[Tensor]) -> None:
         """A measurement must not begin while activations of an earlier pass are alive."""
 
         def ended(gradients: Any) -> None:
-            self._graph_lives = self._watching = False
+            self._graph_lives, self._watching, self._calls = False, False, 0
 
         self._graph_lives = True
         if not self._watching and (node := next((x.grad_fn for x in inputs if x.grad_fn is not None), None)):
@@ -256,8 +266,8 @@ class Controller:
         need, state = planner.peak(self._footprint, profile, frugal), self._footprint.rung(frugal.rung).resident
         parts = {"state": state, "activations, and work on one unit": need - state - profile.at_rest}
         parts["the model's buffers, and what the program holds"] = profile.at_rest
-        least, config = self._start.least(need), self._options.settings(frugal)
-        return least, messages.unmet(self._budget, least, parts, config, measured=True)
+        least, config = self._start.least(need, profile.in_step), self._options.settings(frugal)
+        return least, messages.unmet(self._budget, least, parts, config, cpu=self._options.cpu, measured=True)
 
     def _meet(self, call: str, note: Any) -> list[Any]:
         return self._engine.session.meet(f"memory_budget, at {call}", note, timeout=self._engine.policy.timeout)
@@ -268,6 +278,7 @@ class Controller:
         self._warned = True
 
     def _report(self, level: int) -> None:
+        self._reported = True
         if self._engine.session.rank == 0:
             _log.log(level, "%s", messages.chose(self._budget, self._options.settings(self._agreed)))
 

@@ -72,7 +72,8 @@ def footprint_of(
     values, gradients = own * exact * trains, own * gradient * trains
     master, state = values * (exact != compute), values * (habits.state if states is None else column(states))
     temporaries = values * (habits.temporaries + (gradient != exact))
-    merged = column(kind.trainable for kind in kinds) * (master > 0)  # stage 3 can gather from these master weights
+    # Stage 3 can gather from these master weights.
+    merged = column(kind.trainable for kind in kinds) * (master > 0) * (not options.in_place)
     whole = size * compute * policy.whole_parameters + size * gradient * trains * policy.whole_gradients
 
     @functools.cache
@@ -84,7 +85,7 @@ def footprint_of(
         shard = own * compute * (1 - only_master) * (not policy.whole_parameters)
         parts = [whole, shard * ~shard_away, master * ~state_away, state * ~state_away]
         parts.append(gradients * ~state_away * (not policy.whole_gradients))
-        on_device = (trains > 0) & (~state_away | policy.step_on_device)
+        on_device = (trains > 0) & (~state_away | policy.step_on_device | options.cpu)
         visiting = (
             values * np.where(master > 0, state_away, shard_away) + (gradients + state) * state_away
         ) * on_device

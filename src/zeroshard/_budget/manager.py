@@ -5,7 +5,6 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,73 +12,57 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zeroshard._budget import messages
-from zeroshard._budget.activations import Offloader, saving
+from zeroshard._budget.activations import Offloader, saving, watching_saves
 from zeroshard._budget.controller import Controller
 from zeroshard._budget.footprint import Habits
 from zeroshard._budget.meter import Meter
 from zeroshard._budget.moving import move_state
+from zeroshard._budget.partners import Partners
 from zeroshard._budget.planner import last_leaving
-from zeroshard._budget.replay import Replay
-from zeroshard._budget.start import Start, bytes_to_come, room_for, start
+from zeroshard._budget.recomputed import close, ours, recomputed_block, skipped
+from zeroshard._budget.start import Meet, Start, room_for, start
 from zeroshard._config import Config
 from zeroshard._engine.attach.manager import Run
 from zeroshard._engine.attach.recompute import blocks_of, recomputed
 from zeroshard._engine.device import HOST
 from zeroshard._engine.runtime import Engine
 from zeroshard._engine.state import Policy
-from zeroshard._errors import ConfigError
 from zeroshard._plan import Plan, Site
-from zeroshard._torch_private import (
-    in_backward,
-    never_compiled,
-    saved_tensor_hooks,
-    saved_tensor_hooks_allowed,
-    tree_map_only,
-    watch_backward_errors,
-)
+from zeroshard._torch_private import in_backward, saved_tensor_hooks_allowed, tree_map_only, watch_backward_errors
 
-_ON_ACCELERATORS: "weakref.WeakSet[MemoryManager]" = weakref.WeakSet()
-
-# As in the engine's wrapper, torch.compile skips the frames that call the model's code, and all of ours besides.
-_skipped: Any = torch.compiler.disable(recursive=False)
-_ours: Any = torch.compiler.disable
-
-
-@dataclass
-class _Call:
-    """One call of a block that is recomputed."""
-
-    replay: Replay | None = None  # from its first run on
+_MANAGERS: "weakref.WeakSet[MemoryManager]" = weakref.WeakSet()
 
 
 class MemoryManager:
     """The engine's `Manager`."""
 
     def __init__(self, model: nn.Module, config: Config, device: torch.device) -> None:
-        if config.memory_budget is not None and device == HOST:
-            raise ConfigError(
-                "memory_budget: needs an accelerator, whose allocator tells what a step takes, but the model is on the "
-                "CPU. Choose the settings by hand: zeroshard.estimate() counts what they need."
-            )
         self.chosen: dict[str, Any] | None = None
         self._model, self._config, self._where = weakref.ref(model), config, device
         self._start: Start | None = None
         self._controller: Controller | None = None
+        self._partners: Partners | None = None
         self._optimizers = 0
-        self._inside = False  # a forward pass
+        self._inside = self._met_block = False  # a forward pass, and whether that has come to a block
 
     @property
     def earlier_peak(self) -> int:
         return 0 if self._controller is None else self._controller.gauge.highest
 
-    def settle(self, plan: Plan, optimizers: Sequence[Optimizer], meet: Callable[[Any], list[Any]]) -> Config:
-        if self._config.memory_budget is not None and (model := self._model()) is not None:
-            to_come = bytes_to_come(model, list(plan.parameters.values()), self._where)
-            room, habits = room_for(to_come, self._config, self._where, meet), Habits.of(optimizers)
-            blocks = len(blocks_of(list({site.module: site for site in plan.sites}.values())))
-            self._start = start(self._config, plan.layouts, blocks, habits if optimizers else None, room)
-            self._config, self._optimizers = self._start.options.settings(self._start.choice), len(optimizers)
-        return self._config
+    @property
+    def weight(self) -> tuple[bool, int]:
+        """Of several models, the one that trains the most on an accelerator explains an error in backward."""
+        return self._where != HOST, sum(unit.size for unit in self._engine.units if unit.kind.trainable)
+
+    def settle(self, plan: Plan, optimizers: Sequence[Optimizer], meet: Meet) -> Config:
+        if self._config.memory_budget is None or (model := self._model()) is None:
+            return self._config
+        room, habits = room_for(model, plan, self._config, self._where, meet), Habits.of(optimizers)
+        blocks = len(blocks_of(list({site.module: site for site in plan.sites}.values())))
+        self._start = start(self._config, plan.layouts, blocks, habits if optimizers else None, room)
+        self._config, self._optimizers = self._start.options.settings(self._start.choice), len(optimizers)
+        # On a CPU no state will move, so the engine need not keep it out of shared memory.
+        return self._config.model_copy(update={"memory_budget": None}) if room.cpu else self._config
 
     def attach(self, engine: Engine, sites: list[Site]) -> None:
         self._engine, self._offloader, blocks = engine, Offloader(engine.device), blocks_of(sites)
@@ -93,33 +76,36 @@ class MemoryManager:
             sizes = [sum(numel.get(slot.name, 0) for slot in site.slots) for site in blocks]
             self._controller = Controller(self._start, engine, sizes, self._optimizers, self._change)
             self._offloader.on_save, self._offloader.on_reach = self._saved, self._reached
-        if self._where != HOST:
-            engine.explain = self.explain
-            self.trained_elements = sum(unit.size for unit in engine.units if unit.kind.trainable)
-            _ON_ACCELERATORS.add(self)
-            _explain_backward_errors()
+            if self._start.options.frugal.recomputed != self._start.options.fastest.recomputed:
+                self._partners = Partners(self._where)
+        engine.meetings.explain = self.explain
+        _MANAGERS.add(self)
+        _explain_backward_errors()
 
     def wrap(self, site: Site, run: Run, recomputing: Callable[[Run], Run]) -> Run:
-        block, always = self._blocks.get(id(site.module)), id(site.module) in self._always_twice
-        twice = run if block is None else self._recomputed(site.module, block, run, recomputing, numbers=not always)
-        usual, number = twice if always else run, id(site.module)
+        number = id(site.module)
+        block, always, twice = self._blocks.get(number), number in self._always_twice, run
+        if block is not None:
+            twice = recomputed_block(site.module, block + 1, run, recomputing, self._meter, always=always)
+        usual = twice if always else run
         if self._controller is None and self._offloader.last_leaving < 0 and (block is None or block >= self._first):
             return usual
 
-        @_ours
-        def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Run, ExitStack]:
+        @ours
+        def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Run, ExitStack, list[Any]]:
             with ExitStack() as stack:
-                # Under another's hooks, as inside the model's own checkpoint, little is kept on the device anyway.
-                ours = not in_backward() and self._enter(stack, number, block, (args, kwargs))
-                return twice if ours and block is not None and block < self._first else usual, stack.pop_all()
+                results: list[Any] = []
+                spares = self._enter(stack, number, block, (args, kwargs), results)
+                return twice if spares else usual, stack.pop_all(), results
 
-        @_skipped
+        @skipped
         def spared(*args: Any, **kwargs: Any) -> Any:
-            chosen, stack = enter(args, kwargs)
+            chosen, stack, results = enter(args, kwargs)
             try:
-                return chosen(*args, **kwargs)
+                results.append(chosen(*args, **kwargs))
+                return results[0]
             finally:
-                _close(stack)
+                close(stack)
 
         return spared  # type: ignore[no-any-return]
 
@@ -136,17 +122,11 @@ class MemoryManager:
 
     def explain(self, error: BaseException) -> None:
         """Add a note to an out-of-memory error."""
-        if self._engine.released or any(
-            note.startswith(messages.NOTE_START) for note in getattr(error, "__notes__", ())
-        ):
-            return
-        relaxed, allocated = (
-            bool(self._controller and self._controller.relaxed),
-            torch.accelerator.memory_allocated(self._where),
-        )
-        error.add_note(messages.out_of_memory(self._engine, self._config, allocated, relaxed=relaxed))
+        notes = getattr(error, "__notes__", ())
+        if not (self._engine.released or any(note.startswith(messages.NOTE_START) for note in notes)):
+            relaxed = self._controller is not None and self._controller.relaxed
+            error.add_note(messages.out_of_memory(self._engine, self._config, relaxed=relaxed))
 
-    @property
     def _meter(self) -> Meter | None:
         return None if self._controller is None else self._controller.meter
 
@@ -167,107 +147,81 @@ class MemoryManager:
         engine.unsharder.rest()
         # A grant that one rank could not keep would split a sum in two, which rounds differently.
         engine.session.forget_passes(engine.transfers.number)
-        move_state(engine, policy.offload_parameters, policy.offload_optimizer)
+        if self._where != HOST:
+            move_state(engine, policy.offload_parameters, policy.offload_optimizer)
 
-    def _enter(self, stack: ExitStack, site: int, block: int | None, arguments: Any) -> bool:
-        """Returns whether it is for us to say what autograd keeps here."""
-        outermost, recording, controller = not self._inside, torch.is_grad_enabled(), self._controller
+    def _enter(self, stack: ExitStack, site: int, block: int | None, arguments: Any, results: list[Any]) -> bool:
+        """Returns whether to recompute this call."""
+        if in_backward():  # the model's own checkpoint
+            if block is not None and (meter := self._meter()) is not None and saved_tensor_hooks_allowed():
+                stack.enter_context(watching_saves(meter.note))
+            return False
+        outermost, recording = not self._inside, torch.is_grad_enabled()
         if outermost:
-            self._inside = True
-            stack.callback(self._leave)
-        if controller is not None and (outermost or (recording and block is not None)):
-            inputs: list[Tensor] = []
-            tree_map_only(Tensor, inputs.append, arguments)
+            self._inside, self._met_block = True, False
+            stack.callback(self._leave, results)
+        if (controller := self._controller) is not None and (outermost or block is not None):
             if recording:
-                controller.before_training(site, inputs, outermost=outermost, block=block)
-            else:
-                controller.before_evaluation(site, inputs)
+                controller.before_training(site, _tensors_in(arguments), outermost=outermost, block=block)
+            elif not self._met_block:
+                controller.before_evaluation(site, _tensors_in(arguments))
+        self._met_block |= block is not None
         if not saved_tensor_hooks_allowed():
             return False
+        hooks = self._see_saves(stack, block, recording=recording)
+        # Under another's hooks, as inside the model's own checkpoint, little is kept on the device anyway.
+        if block is None or not recording or not (hooks is None or isinstance(hooks, Offloader)):
+            return False
+        if self._partners is None:
+            return block < self._first
+        return stack.enter_context(self._partners.deciding(block, self._first))
+
+    def _see_saves(self, stack: ExitStack, block: int | None, *, recording: bool) -> Any:
+        """Let the offloader move or measure what is saved. Returns what had the say on that before."""
         offloader, hooks = self._offloader, saving()
-        if offloader.last_leaving >= 0 or self._meter is not None:
+        if offloader.last_leaving >= 0 or self._meter() is not None:
             if hooks is None and recording:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(offloader.pack, offloader.unpack))
             if block is not None and (recording or hooks is offloader):
                 offloader.begin(block + 1)
                 if block + 1 == len(self._blocks):
                     stack.callback(self._leave_blocks)
-        return recording and (hooks is None or isinstance(hooks, Offloader))
+        return hooks
 
     def _leave_blocks(self) -> None:
         self._offloader.begin(len(self._blocks) + 1)
-        if (meter := self._meter) is not None:
+        if (meter := self._meter()) is not None:
             meter.leave_blocks()
 
-    def _leave(self) -> None:
+    def _leave(self, results: list[Any]) -> None:
         self._inside = False
-        if self._controller is not None:
-            self._controller.after_forward()
+        if self._controller is not None and self._controller.meter is not None:
+            self._controller.after_forward(_tensors_in(results))
 
     def _saved(self, place: int, tensor: Tensor) -> None:
-        if (meter := self._meter) is not None:
+        if (meter := self._meter()) is not None:
             meter.saved_outside(place, tensor)
 
     def _reached(self, place: int) -> None:
-        if (meter := self._meter) is not None:
+        if (meter := self._meter()) is not None:
             meter.reach(place)
 
-    def _recomputed(
-        self, module: nn.Module, block: int, run: Run, recomputing: Callable[[Run], Run], *, numbers: bool
-    ) -> Run:
-        """`run`, keeping no activations."""
 
-        @_ours
-        def begin(call: _Call) -> ExitStack:
-            stack, meter = ExitStack(), self._meter
-            if call.replay is not None:
-                stack.enter_context(call.replay.again())
-                if meter is not None:
-                    meter.recompute(block + 1)
-            elif torch.is_grad_enabled():
-                call.replay = Replay(module, numbers=numbers)
-                if meter is not None and numbers:
-                    stack.enter_context(_watching_saves(functools.partial(meter.saved_inside, block + 1)))
-            return stack
+def _tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
 
-        @_skipped
-        def each_run(*args: Any, _zeroshard_call: _Call, **kwargs: Any) -> Any:
-            stack = begin(_zeroshard_call)
-            try:
-                return run(*args, **kwargs)
-            finally:
-                _close(stack)
+    def keep(tensor: Tensor) -> Tensor:  # containers are rebuilt from what it returns
+        found.append(tensor)
+        return tensor
 
-        checkpointed = recomputing(each_run)
-
-        @_skipped
-        def twice(*args: Any, **kwargs: Any) -> Any:
-            return checkpointed(*args, _zeroshard_call=_new_call(), **kwargs)
-
-        return twice  # type: ignore[no-any-return]
-
-
-_new_call, _close = _ours(lambda: _Call()), _ours(ExitStack.close)
-
-
-def _watching_saves(notify: Callable[[Tensor], None]) -> Any:
-    """A context that shows each saved tensor to `notify`, and passes it on to the hooks in force."""
-    hooks = saved_tensor_hooks()
-    assert hooks is not None
-
-    @never_compiled
-    def pack(tensor: Tensor) -> Any:
-        notify(tensor)
-        return hooks[0](tensor)
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, hooks[1])
+    tree_map_only(Tensor, keep, value)
+    return found
 
 
 @functools.cache
 def _explain_backward_errors() -> None:
     def explain(error: BaseException) -> None:
-        """Of several models, the one that trains the most."""
-        for manager in sorted(_ON_ACCELERATORS, key=lambda manager: -manager.trained_elements):
+        for manager in sorted(_MANAGERS, key=lambda manager: manager.weight, reverse=True):
             manager.explain(error)
 
     watch_backward_errors(explain)

@@ -1,50 +1,18 @@
-"""Measuring a frugal step: the allocator's peak at each place, and what each place saves for backward."""
+"""Measuring a frugal step: the peak at each place, and what each place saves for backward."""
 
 import weakref
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from zeroshard._budget.activations import ALIGNMENT_BYTES, is_activation, span_of
+from zeroshard._budget.activations import ALIGNMENT_BYTES, activations_in, span_of
+from zeroshard._budget.gauges import Gauge, state_bytes
 from zeroshard._budget.planner import Numbers, Profile
 from zeroshard._engine.runtime import Engine
 from zeroshard._stats import held
-
-
-class Gauge:
-    """The device's peak over stretches of time. The allocator has one peak for all, so a gauge resets it for all."""
-
-    _all: ClassVar[weakref.WeakSet["Gauge"]] = weakref.WeakSet()
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.highest = 0  # up to the last reset
-        self._stretch = 0
-        self._all.add(self)
-
-    def now(self) -> int:
-        return torch.accelerator.memory_allocated(self.device)
-
-    def peak(self) -> int:
-        """Since the last `restart`."""
-        return max(self._stretch, torch.accelerator.max_memory_allocated(self.device))
-
-    def restart(self) -> int:
-        """Returns `peak`."""
-        latest = torch.accelerator.max_memory_allocated(self.device)
-        torch.accelerator.reset_peak_memory_stats(self.device)
-        for gauge in (gauge for gauge in self._all if gauge.device == self.device):
-            gauge.highest, gauge._stretch = max(gauge.highest, latest), max(gauge._stretch, latest)
-        peak, self._stretch = self._stretch, 0
-        return peak
-
-
-def state_bytes(engine: Engine) -> int:
-    """On the device."""
-    return sum(item.nbytes for unit in engine.units for item in held(unit, engine.optimizers) if not item.offloaded)
 
 
 def _gradient_bytes(engine: Engine) -> int:
@@ -66,12 +34,11 @@ class Meter:
         self._stretch: tuple[Numbers, int] | None = None  # the entry that the peak since the last mark belongs to
         self._steady = self._gradients = 0  # the state at that mark
         self._place = 0  # that forward has come to; 0 again once backward has begun
-        self._passes, self._jumbled, self._overlapping = 0, False, False
+        self._passes, self._largest, self._jumbled = 0, 0, False
         self._at_rest: int | None = None
 
     def begin_forward(self) -> None:
         self._mark(self._profile.forward, self._place)
-        self._overlapping |= self._place > 0
         if self._at_rest is None:
             self._at_rest = self._gauge.now() - self._steady - self._gradients
 
@@ -107,9 +74,12 @@ class Meter:
 
     def saved_inside(self, place: int, tensor: Tensor) -> None:
         """In a block that will be recomputed, so that the tensor is not really kept."""
-        if is_activation(tensor, self._gauge.device):
-            self._inner[place] += self._new_bytes(tensor, place)
-            self._profile.inner[place] = max(self._profile.inner[place], self._inner[place])
+        self._inner[place] += self._new_bytes(tensor, place)
+        self._profile.inner[place] = max(self._profile.inner[place], self._inner[place])
+
+    def note(self, tensor: Tensor) -> None:
+        """An activation that no choice keeps for longer: a result, or one of a recomputation."""
+        self._new_bytes(tensor, -1)
 
     def pause(self) -> None:
         """Until the next mark, nothing counts, and the state may move."""
@@ -129,14 +99,13 @@ class Meter:
             in_step=now,
             passes=max(self._passes, 1),
             jumbled=float(self._jumbled),
-            overlapping=float(self._overlapping),
         )
 
     def _mark_backward(self, place: int) -> None:
         self._mark(self._profile.backward, min(place, len(self._sizes) + 1))
 
     def _mark(self, peaks: Numbers | None, place: int) -> None:
-        peak, gradients = self._gauge.restart(), _gradient_bytes(self._engine)
+        peak, gradients = self._gauge.restart() + self._gauge.unseen(self._largest), _gradient_bytes(self._engine)
         if self._stretch is None:
             self._steady = state_bytes(self._engine) - gradients
         else:
@@ -146,9 +115,13 @@ class Meter:
 
     def _new_bytes(self, tensor: Tensor, place: int) -> int:
         """All of a storage stays for one view of it, unless that is a slice of data, which stays anyway."""
-        storage = tensor.untyped_storage()
-        start, stop = (0, storage.nbytes()) if tensor.requires_grad else span_of(tensor)
-        if (key := (place, start, stop)) in (seen := self._seen.setdefault(storage, set())):
-            return 0
-        seen.add(key)
-        return -(-(stop - start) // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+        new = 0
+        for each in activations_in(tensor, self._engine.device.where):
+            storage = each.untyped_storage()
+            start, stop = (0, storage.nbytes()) if tensor.requires_grad else span_of(each)
+            self._gauge.note(storage, stop - start)
+            self._largest = max(self._largest, min(each.nbytes, stop - start))
+            if (key := (place, start, stop)) not in (seen := self._seen.setdefault(storage, set())):
+                seen.add(key)
+                new += -(-(stop - start) // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+        return new

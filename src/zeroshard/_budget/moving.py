@@ -26,6 +26,7 @@ def move_state(engine: Engine, parameters: float, optimizer: float) -> None:
             engine.unsharder.rest()
             engine.stepper.release()
             engine.device.synchronize(engine.device.mark())
+            engine.device.release_cache()  # or state that comes back would split the large blocks of activations
             own = next((tier for unit in engine.units for tier in _both(unit) if not tier.offloaded), None)
             own = own or Tier(engine.device.where)
             for unit, offload in sorted(moves, key=lambda move: sum(_offload_of(move[0])) - sum(move[1])):

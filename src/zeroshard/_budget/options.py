@@ -18,12 +18,17 @@ Shares = tuple[float, float]  # of the parameters and of the optimizer's state t
 
 
 class Options:
-    def __init__(self, config: Config, layouts: Sequence[Layout], blocks: int) -> None:
-        """`config` is the user's, with the stage and the optimizer's place filled in."""
-        self.config, self._blocks = config, blocks
-        given, gathers = config.model_fields_set, config.stage == 3
-        self.ladder = _ladder(config, layouts)
-        offloaded = config.memory.activation_offloading
+    def __init__(
+        self, config: Config, layouts: Sequence[Layout], blocks: int, *, cpu: bool = False, in_place: bool = False
+    ) -> None:
+        """`config` is the user's, with the stage and the optimizer's place filled in.
+
+        `in_place` says that the ranks can read each other's memory, so that stage 3 gathers nothing.
+        """
+        self.config, self.cpu, self.in_place, self._blocks = config, cpu, in_place, blocks
+        given, gathers = config.model_fields_set, config.stage == 3 and not in_place
+        self.ladder = [(0.0, 0.0)] if cpu and config.memory.offload_dir is None else _ladder(config, layouts)
+        offloaded = 0 if cpu else config.memory.activation_offloading
         # Each count's frugal and fastest value, where the budget has a say.
         self._free = {
             "rung": (len(self.ladder) - 1, 0),

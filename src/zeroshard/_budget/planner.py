@@ -70,7 +70,6 @@ class Profile:
     in_step: float = 0.0
     passes: float = 1.0  # in a step
     jumbled: float = 0.0  # 1 if the blocks do not run once each, in their order
-    overlapping: float = 0.0  # 1 if a forward pass begins while the activations of another are alive
 
     @classmethod
     def blank(cls, blocks: int, taken: float = 0.0) -> "Profile":
@@ -94,7 +93,7 @@ class Profile:
 def peak(footprint: Footprint, profile: Profile, choice: Choice) -> float:
     """An upper bound on the bytes of the device: what was measured, and all that the choice holds beyond that."""
     rung, frugal = footprint.rung(choice.rung), footprint.frugal
-    more = _held(profile, choice) - _held(profile, frugal)
+    more = held(profile, choice) - held(profile, frugal)
     earlier = more.sum() if profile.jumbled else np.cumsum(more) - more
     unrecomputed = _inner(profile, choice)
     passing = max((profile.forward + earlier + unrecomputed).max(), (profile.backward + earlier).max())
@@ -105,7 +104,7 @@ def peak(footprint: Footprint, profile: Profile, choice: Choice) -> float:
     return rung.resident + float(max(passing, stepping))
 
 
-def _held(profile: Profile, choice: Choice) -> Numbers:
+def held(profile: Profile, choice: Choice) -> Numbers:
     """The activations that each place leaves on the device until backward."""
     return (profile.outer + _inner(profile, choice)) * ~_leaving(profile, choice)
 

@@ -1,28 +1,36 @@
 """What a budget fixes at `shard`: its bytes, the stage, the optimizer's place, and how the first step runs."""
 
 import bisect
+import math
 import socket
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from zeroshard._budget import messages
 from zeroshard._budget.footprint import Habits, footprint_of
 from zeroshard._budget.options import Options, offloading_is_free
 from zeroshard._budget.planner import Choice, Footprint, Profile, fastest
 from zeroshard._config import Config
+from zeroshard._config.settings import optimizer_share
 from zeroshard._engine.device import HOST
 from zeroshard._engine.device.room import free_bytes
 from zeroshard._errors import ConfigError
-from zeroshard._plan import Layout
+from zeroshard._lazy import is_lazy
+from zeroshard._plan import Layout, Plan
+from zeroshard._torch_private import local_of
+
+Meet = Callable[[Any], list[Any]]  # gives all ranks' notes
 
 _AUTO_SHARE = 0.9  # the rest is for the allocator's fragments, and what NCCL and the libraries allocate later
-_WHOLE_SHARE = 0.1  # of the budget: whole weights up to this size are not worth stage 3's work in each forward
-_STEP_SHARE = 0.9  # of the budget, for a step on the device
+_AUTO_SHARE_OF_HOST = 0.5  # on a CPU, whose count leaves out the heap's fragments and the rest of the program
+_WHOLE_SHARE = 0.03  # of the budget: whole weights up to this size are not worth stage 3's work in each forward
+_STEP_SHARE = 0.8  # of the budget, for a step on the device
 _BLIND_SHARE = 0.5  # of the room, for state that is placed with no measurement to go by
 _HOST_SHARE = 0.3  # of the host's free memory, for state that is offloaded only in case
 
@@ -34,6 +42,8 @@ class Room:
     budget: int
     taken: int  # on the device, by anything but the model's state
     host: int  # free, for each rank
+    cpu: bool = False
+    in_place: bool = False  # as for `Options`
 
 
 @dataclass(frozen=True)
@@ -42,30 +52,39 @@ class Start:
     options: Options
     choice: Choice  # until the first training pass
     rung: int  # for that pass
-    whole_bytes: float  # what stage 2 would add, if a larger budget would choose it
+    # What a larger budget might choose at `shard`, and then need: stage 2's weights, and a step on the device.
+    whole_bytes: float
+    visit_bytes: float
 
-    def least(self, need: float) -> int:
-        """The least budget under which the frugal step fits, if it needs this much at the present stage."""
-        return int(np.ceil(need + self.whole_bytes * (self.whole_bytes <= _WHOLE_SHARE * need)))
-
-
-def room_for(model_bytes: int, config: Config, device: torch.device, meet: Callable[[Any], list[Any]]) -> Room:
-    """`model_bytes` is what `shard` will add to the device in buffers, less what it will free in parameters."""
-    allocated, budget = torch.accelerator.memory_allocated(device), config.memory_budget
-    if budget == "auto":
-        budget = int(_AUTO_SHARE * (allocated + free_bytes(device)))
-    notes = meet([budget, allocated + model_bytes, free_bytes(HOST), socket.gethostname()])
-    budgets, taken, free, hosts = zip(*notes, strict=True)
-    return Room(min(budgets), max(*taken, 0), min(free) // max(map(hosts.count, set(hosts))))
+    def least(self, need: float, in_step: float) -> int:
+        """The least budget under which the frugal step fits, if it needs this much as things were fixed now."""
+        whole = 2 * self.whole_bytes * (self.whole_bytes <= _WHOLE_SHARE * need)  # with autocast's copies, say
+        if self.visit_bytes and self.room.taken + self.visit_bytes <= _STEP_SHARE * (need + whole):
+            need = max(need, in_step + self.visit_bytes)
+        return math.ceil(need + whole)
 
 
-def bytes_to_come(model: nn.Module, sharded: Sequence[torch.Tensor], device: torch.device) -> int:
-    """For `room_for`."""
+def room_for(model: nn.Module, plan: Plan, config: Config, device: torch.device, meet: Meet) -> Room:
+    """A meeting."""
+    sharded = {id(parameter) for parameter in plan.parameters.values()}
+    freed, buffers = _bytes_of(t for t in plan.parameters.values() if t.device == device), list(model.buffers())
+    if cpu := device == HOST:
+        others = (t for t in model.parameters() if id(t) not in sharded and id(t) not in plan.packed_ids)
+        taken, whole = _bytes_of([*buffers, *others]), 0 if is_lazy(model) else freed
+    else:
+        allocated = torch.accelerator.memory_allocated(device)
+        taken = allocated - freed + _bytes_of(t for t in buffers if t.device != device)
+        whole = allocated + free_bytes(device) if config.memory_budget == "auto" else 0
+    wholes, takens, frees, hosts = zip(*meet([whole, taken, free_bytes(HOST), socket.gethostname()]), strict=True)
+    host, budget = min(frees) // max(Counter(hosts).values()), config.memory_budget
+    if not isinstance(budget, int):
+        budget = int(_AUTO_SHARE_OF_HOST * (min(wholes) + host) if cpu else _AUTO_SHARE * min(wholes))
+    in_place = cpu and len(set(hosts)) == 1 and config.transport != "network"
+    return Room(budget, max(*takens, 0), host, cpu, in_place)
 
-    def total(tensors: Any, *, there: bool) -> int:
-        return sum(t.nbytes for t in tensors if t.layout == torch.strided and (t.device == device) == there)
 
-    return total(model.buffers(), there=False) - total(sharded, there=True)
+def _bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(local_of(tensor).nbytes for tensor in tensors if tensor.layout == torch.strided)
 
 
 def start(config: Config, layouts: Sequence[Layout], blocks: int, habits: Habits | None, room: Room) -> Start:
@@ -78,19 +97,19 @@ def start(config: Config, layouts: Sequence[Layout], blocks: int, habits: Habits
         config = config.model_copy(update={"stage": 2 if roomy else 3})
 
     def counted(config: Config, **known: Any) -> tuple[Options, Footprint]:
-        options = Options(config, layouts, blocks)
+        options = Options(config, layouts, blocks, cpu=room.cpu, in_place=room.in_place)
         return options, footprint_of(layouts, rank, options, habits or Habits(), **known)
 
-    options, footprint = counted(_with_optimizer_placed(config, lambda config: counted(config)[1], room))
+    config, visit_bytes = _with_optimizer_placed(config, lambda config: counted(config)[1], room)
+    options, footprint = counted(config)
     blind = room.taken + _BLIND_SHARE * (room.budget - room.taken)
     choice = options.frugal._replace(rung=_first_rung(footprint, blind - room.taken, room))
-    begun = Start(room, options, choice, choice.rung, whole * (not given and config.stage == 3))
+    begun = Start(room, options, choice, choice.rung, whole * (not given and config.stage == 3), visit_bytes)
     if habits is None:  # it may never be stepped, nor measured, and another model may follow it
         _, footprint = counted(options.config, trained=[False] * len(layouts))
         profile = Profile.blank(blocks, room.taken + footprint.gathered.max())
         chosen = fastest(footprint, profile, blind)
-        choice = options.frugal._replace(rung=chosen.rung, prefetch=chosen.prefetch)
-        begun = Start(room, options, choice, begun.rung, begun.whole_bytes)
+        begun = replace(begun, choice=options.frugal._replace(rung=chosen.rung, prefetch=chosen.prefetch))
     _require_fit(begun, footprint, layouts)
     return begun
 
@@ -101,23 +120,33 @@ def _owned(layouts: Sequence[Layout], rank: int) -> int:
 
 
 def _asks_for_stage_3(config: Config) -> bool:
-    return bool(config.memory.parameter_offloading or config.kept_units or config.prefetch_units is not None)
+    memory, gathers = config.memory, config.kept_units or config.prefetch_units is not None
+    only_weights = memory.offload_dir is not None and not optimizer_share(config)
+    return bool(memory.parameter_offloading or only_weights or gathers or not config.reshard_after_forward)
 
 
-def _with_optimizer_placed(config: Config, count: Callable[[Config], Footprint], room: Room) -> Config:
-    """The device, if a step fits there: then the state may rest anywhere, and move later, and no bit changes."""
+def _with_optimizer_placed(config: Config, count: Callable[[Config], Footprint], room: Room) -> tuple[Config, float]:
+    """The device, if a step fits there: then the state may rest anywhere, and move later, and no bit changes.
+
+    If that is too much, the bytes that it needs come with the settings.
+    """
+
+    def placed(**memory: bool) -> Config:
+        return config.model_copy(update={"memory": memory})
+
     memory, free = config.memory, offloading_is_free(config, "optimizer_offloading")
-    if memory.step_on_device or not (free or memory.optimizer_offloading is False):
-        return config
-    if memory.step_on_device is None:
-        on_device = config.model_copy(update={"memory": {"step_on_device": True}})
-        last = (footprint := count(on_device)).rung(footprint.frugal.rung)
-        if not free or room.taken + last.resident + last.stepping <= _STEP_SHARE * room.budget:
-            return on_device
+    if room.cpu or memory.step_on_device:
+        return config, 0
     if not free:
-        return config
-    leaves = memory.step_on_device is None or count(config).rung(0).resident > _BLIND_SHARE * (room.budget - room.taken)
-    return config.model_copy(update={"memory": {"optimizer_offloading": leaves}})
+        stays = memory.step_on_device is None and memory.optimizer_offloading is False
+        return placed(step_on_device=True) if stays else config, 0
+    if memory.step_on_device is False:
+        crowded = count(config).rung(0).resident > _BLIND_SHARE * (room.budget - room.taken)
+        return placed(optimizer_offloading=crowded), 0
+    last = (footprint := count(placed(step_on_device=True))).rung(footprint.frugal.rung)
+    if room.taken + (need := last.resident + last.stepping) <= _STEP_SHARE * room.budget:
+        return placed(step_on_device=True), 0
+    return placed(optimizer_offloading=True), need
 
 
 def _first_rung(footprint: Footprint, blind: float, room: Room) -> int:
@@ -141,4 +170,6 @@ def _require_fit(begun: Start, footprint: Footprint, layouts: Sequence[Layout]) 
         parts = {"state": rung.resident, f"work on one unit, the largest being {largest}": passing}
         parts["what is on the device already, and the model's buffers"] = room.taken
         config = begun.options.settings(footprint.frugal)
-        raise ConfigError(messages.unmet(room.budget, begun.least(need), parts, config, measured=False))
+        raise ConfigError(
+            messages.unmet(room.budget, begun.least(need, room.taken), parts, config, cpu=room.cpu, measured=False)
+        )

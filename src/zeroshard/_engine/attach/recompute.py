@@ -54,8 +54,8 @@ def _as_called(run: Callable[..., Any], keywords: list[str], marker: Tensor, *va
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _rewinding(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
-    """`run` with its keywords. transformers' layers append to a cache, so later runs get a copy of it as it was."""
-    caches = {key: value for key, value in (*enumerate(args), *kwargs.items()) if hasattr(value, "get_seq_length")}
+    """`run` with its keywords. A block may change a list or a cache, so later runs get a copy of it as it was."""
+    caches = {key: value for key, value in (*enumerate(args), *kwargs.items()) if _may_change(value)}
     if not caches:
         return functools.partial(run, **kwargs)
     before, unused = _copy_but_tensors(caches), [caches]
@@ -69,15 +69,19 @@ def _rewinding(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     return rewound  # type: ignore[no-any-return]
 
 
+def _may_change(value: Any) -> bool:
+    return type(value) in (list, dict) or hasattr(value, "get_seq_length")  # transformers' caches have that
+
+
 class _SameTensors(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _copy_but_tensors(value: Any) -> Any:
+def _copy_but_tensors(values: dict[Any, Any]) -> dict[Any, Any]:
     with _SameTensors():
-        return copy.deepcopy(value)
+        return {key: copy.copy(v) if type(v) in (list, dict) else copy.deepcopy(v) for key, v in values.items()}
 
 
 def _recompute_contexts(module: nn.Module) -> tuple[Any, Any]:

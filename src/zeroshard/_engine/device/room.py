@@ -21,8 +21,10 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return max(min(_host_rooms() if sys.platform == "linux" else (), default=_half_of_the_host()), 0)
     stats = torch.accelerator.memory_stats(device)
-    idle: int = stats.get("reserved_bytes.all.current", 0) - stats.get("allocated_bytes.all.current", 0)
-    return torch.accelerator.get_memory_info(device)[0] + idle
+    reserved, allocated = (int(stats.get(f"{name}_bytes.all.current", 0)) for name in ("reserved", "allocated"))
+    free, total = torch.accelerator.get_memory_info(device)
+    share = torch.cuda.get_per_process_memory_fraction(device) if device.type == "cuda" else 1.0
+    return min(free + reserved, int(share * total)) - allocated
 
 
 def _half_of_the_host() -> int:
