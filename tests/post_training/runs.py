@@ -26,6 +26,7 @@ _SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "n
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 MODELS = {
     "llama": lambda: tf.LlamaForCausalLM(tf.LlamaConfig(**_SIZES)),
+    "wide": lambda: tf.LlamaForCausalLM(tf.LlamaConfig(**_SIZES | {"hidden_size": 64, "intermediate_size": 128})),
     "reward": lambda: tf.LlamaForSequenceClassification(tf.LlamaConfig(num_labels=1, **_SIZES)),
     "bert": lambda: tf.BertModel(tf.BertConfig(max_position_embeddings=32, **_NO_DROPOUT, **_SIZES)),
     "t5": lambda: tf.T5ForConditionalGeneration(

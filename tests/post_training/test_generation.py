@@ -9,7 +9,8 @@ import zeroshard
 from tests import emulator
 from tests.handoff.test_generation import CPU, EMU, in_use, peak_of, traffic
 from tests.hf.tiny import VOCABULARY, build, with_lora
-from tests.post_training.runs import STAGE3, arguments, on_each_device, run, sentences
+from tests.post_training.runs import STAGE3, arguments, assert_close, on_each_device, run, sentences
+from tests.post_training.test_qlora import load
 from tests.post_training.test_trl import dataset, lora
 from tests.reference import compare, full
 from tests.reference import run as run_job
@@ -86,5 +87,32 @@ def sent_by_grpo(folder, model, tokens, adapter):
 @on_each_device
 @pytest.mark.parametrize("adapter", [False, full(True)], ids=["whole", "lora"])
 def test_grpo_sends_no_more_for_longer_completions(ranks, tmp_path, hub, device, adapter):
-    few, many = (ranks(2, device).run(run, STAGE3, sent_by_grpo, tmp_path, hub["llama"], n, adapter) for n in (2, 8))
+    few, many = (ranks(2, device).run(run, STAGE3, sent_by_grpo, tmp_path, hub["llama"], n, adapter) for n in (6, 24))
     assert few == many
+
+
+def handed_to_vllm(folder, path, kind):
+    """What TRL would send, read as vLLM's own code does. vLLM itself needs a GPU."""
+    from trl import SFTConfig, SFTTrainer
+    from trl.distributed import DistributedBackend
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    model = load(path, "nf4") if kind == "qlora" else tf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    options = {"train_dataset": dataset(text=sentences(8, 6, 0)), "peft_config": None if kind == "whole" else lora()}
+    (trainer := SFTTrainer(model, SFTConfig(**arguments(folder, max_steps=1, save_strategy="no")), **options)).train()
+    sender = object.__new__(VLLMGeneration)
+    sender.model, sender._dist = trainer.model, DistributedBackend(trainer.accelerator)
+    sent = {}
+    for name, tensor in sender._iter_named_params():
+        if dist.get_rank() == 0:  # as in server mode
+            packed = torch.cat([tensor.contiguous().view(torch.uint8).view(-1)])
+            sent[name] = packed.view(tensor.dtype).view(tensor.shape)
+    return sent
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["whole", "lora", "qlora"])
+def test_trl_hands_vllm_the_weights_that_it_would_under_ddp(ranks, tmp_path, hub, kind):
+    actual, expected = (ranks(2).run(run, each, handed_to_vllm, tmp_path, hub["wide"], kind) for each in (STAGE3, None))
+    assert len(expected[0]) == 21
+    assert_close(actual, expected)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,10 +11,13 @@ import torch
 import transformers as tf
 from accelerate import Accelerator
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook as on_new_parameter
 
 import zeroshard
 import zeroshard.hf
 from tests import devices
+from tests.handoff.test_generation import peak_of
+from tests.memory.measure import resident, trim_heap
 from tests.post_training import runs
 from tests.post_training.runs import STAGE3, arguments, assert_close, check_against_ddp, finish, run, sentences
 from tests.post_training.test_loading import needs_proc, place_of
@@ -25,10 +29,8 @@ KINDS = ["nf4", "int8", "torchao"]
 
 
 @pytest.fixture(scope="module")
-def wide(tmp_path_factory):
-    config = tf.LlamaConfig(**runs._SIZES | {"hidden_size": 64, "intermediate_size": 128})
-    with mock.patch.dict(runs.MODELS, wide=lambda: tf.LlamaForCausalLM(config)):
-        return runs.store("wide", tmp_path_factory.mktemp("wide"), torch.bfloat16)
+def wide(hub):
+    return hub["wide"]
 
 
 def quantisation(kind):
@@ -52,13 +54,14 @@ def as_on_a_gpu():
     with (
         mock.patch.object(quantizer_bnb_4bit.Bnb4BitHfQuantizer, "update_device_map", choose),
         mock.patch.object(quantizer_bnb_8bit.Bnb8BitHfQuantizer, "update_device_map", choose),
-        mock.patch("transformers.modeling_utils.caching_allocator_warmup"),
     ):
         yield
 
 
-def load(path, kind, explicit=False):
-    options = {"quantization_config": quantisation(kind), "dtype": torch.float32}
+def load(path, kind, explicit=False, **options):
+    """With no `kind`, the folder holds quantised weights."""
+    options |= {"quantization_config": quantisation(kind)} if kind else {}
+    options.setdefault("dtype", torch.float32)
     with as_on_a_gpu():
         if explicit:
             return zeroshard.hf.from_pretrained(tf.AutoModelForCausalLM, path, **options)
@@ -80,9 +83,8 @@ def loaded(path, kind, explicit=False, in_files=False):
         model = load(path, kind, explicit).train()
     if in_files:
         assert len(unquantised) > 20 and most[0] <= 2, most
-        assert all(buffer.is_cpu for buffer in model.buffers())
         assert sum(map(is_packed, model.parameters())) == 14
-        for parameter in model.parameters():
+        for parameter in list(model.parameters())[devices.current().type != "cpu" :]:  # the first gives `model.device`
             large = [each for each in with_parts(parameter) if not is_wrapper(each) and each.nbytes >= 4096]
             assert all(each.is_cpu and place_of(each) for each in large)
     with torch.no_grad():
@@ -97,6 +99,61 @@ def test_a_tensor_is_quantised_at_a_time_and_waits_in_a_file_with_its_true_value
     expected = pool.run(run, None, loaded, wide, kind)
     assert_close(pool.run(run, STAGE3, loaded, wide, kind, in_files=True), expected, tolerance=0)
     assert_close(pool.run(run, None, loaded, wide, kind, explicit=True, in_files=True), expected, tolerance=0)
+
+
+def peak_of_loading(path, placed):
+    """On the device, or else on the host, where the pages of mapped files count too."""
+    device = devices.current()
+    options = {"dtype": "auto"} | ({"device_map": {"": device}} if placed else {})
+    gc.collect()
+    if device.type != "cpu":
+        return peak_of(lambda: load(path, "nf4", **options))[0]
+    trim_heap()
+    Path("/proc/self/clear_refs").write_text("5")
+    before, model = resident(), load(path, "nf4", **options)
+    assert place_of(model.lm_head.weight)
+    return resident("VmHWM") - before
+
+
+@needs_proc
+@pytest.mark.full
+@pytest.mark.parametrize(("device", "placed"), [("cpu", False), ("emu", False), ("emu", True)])
+def test_the_peak_of_loading_does_not_grow_with_the_model(ranks, tmp_path, device, placed):
+    sizes, peaks = [], []
+    for layers in (2, 8, 48 if device == "cpu" else 16):  # the first meets the libraries' own needs
+        shape = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": layers}
+        tf.LlamaForCausalLM(tf.LlamaConfig(**runs._SIZES | shape)).bfloat16().save_pretrained(tmp_path / str(layers))
+        sizes.append((tmp_path / f"{layers}/model.safetensors").stat().st_size)
+        peaks.append(max(ranks(1, device).run(run, STAGE3, peak_of_loading, tmp_path / str(layers), placed)))
+    print([sizes, peaks])
+    assert peaks[2] - peaks[1] < 0.2 * (sizes[2] - sizes[1])  # the quantised model alone would be 0.26
+
+
+def never_prepared(path):
+    model = load(path, "nf4", device_map={"": devices.current()})
+    tokens = model.generate(torch.arange(3, 9, device=model.device)[None], max_new_tokens=3)
+    assert {each.device for each in (tokens, *model.parameters())} == {devices.current()}
+    return tokens
+
+
+@pytest.mark.full
+def test_a_quantised_model_that_is_never_prepared_generates_on_the_device(ranks, wide):
+    pool = ranks(2, "emu")
+    assert_close(pool.run(run, STAGE3, never_prepared, wide), pool.run(run, None, never_prepared, wide), tolerance=0)
+
+
+def device_while_loading(path):
+    seen = []
+    torch.accelerator.set_device_index(0)
+    with on_new_parameter(lambda *_: seen.append(torch.accelerator.current_device_index())):
+        tf.AutoModelForCausalLM.from_pretrained(path)
+    torch.accelerator.set_device_index(devices.current().index)
+    return set(seen)
+
+
+@pytest.mark.full
+def test_each_rank_loads_on_its_own_device_though_the_script_has_chosen_none(ranks, wide):
+    assert ranks(2, "emu").run(run, STAGE3, device_while_loading, wide) == [{0}, {1}]
 
 
 def qlora(folder, resume, path, kind):
@@ -123,6 +180,35 @@ def qlora(folder, resume, path, kind):
 )
 def test_qlora_with_trl_equals_ddp_and_resumes(ranks, tmp_path, wide, kind, stage, device):
     check_against_ddp(ranks(2, device), tmp_path, qlora, wide, kind, settings=STAGE3 | {"stage": stage})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("kind", "device"), [("nf4", "cpu"), ("nf4", "emu"), ("int8", "emu")])
+def test_qlora_starts_from_a_folder_of_quantised_weights(ranks, tmp_path, wide, kind, device):
+    load(wide, kind).save_pretrained(tmp_path / "base")
+    tf.AutoTokenizer.from_pretrained(wide).save_pretrained(tmp_path / "base")
+    check_against_ddp(ranks(2, device), tmp_path, qlora, tmp_path / "base", None)
+
+
+def by_name(folder, resume, path, trainer):
+    """TRL loads the model itself, and uses it with the adapter off as the reference."""
+    import trl
+
+    options = {"model_init_kwargs": {"quantization_config": quantisation("nf4"), "dtype": torch.float32}}
+    data, rewards = dataset(prompt=sentences(16, 3, 0), chosen=sentences(16, 3, 1), rejected=sentences(16, 4, 2)), {}
+    if trainer == "GRPO":
+        options |= {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}
+        rewards = {"reward_funcs": lambda completions, **_: [float(len(set(text))) for text in completions]}
+    args = getattr(trl, f"{trainer}Config")(**arguments(folder, **options))
+    with as_on_a_gpu():
+        made = getattr(trl, f"{trainer}Trainer")(path, args=args, train_dataset=data, peft_config=lora(), **rewards)
+    return finish(made, resume)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("trainer", ["DPO", "GRPO"])
+def test_qlora_with_preferences_or_rewards_equals_ddp_and_resumes(ranks, tmp_path, wide, trainer):
+    check_against_ddp(ranks(2), tmp_path, by_name, wide, trainer)
 
 
 def qlora_by_hand(folder, resume, path, explicit):

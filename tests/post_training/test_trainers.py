@@ -128,6 +128,19 @@ def test_a_stock_script_may_save_on_rank_0_alone(ranks, tmp_path, hub):
     assert_close(saved_tensors(tmp_path), saved_tensors(hub["llama"]), tolerance=0)
 
 
+def sampling_first(folder, resume, path):
+    model, args = tf.AutoModelForCausalLM.from_pretrained(path), tf.TrainingArguments(**arguments(folder, max_steps=2))
+    trainer = tf.Trainer(model, args, train_dataset=tokens(16, 0))
+    sample = model.generate(torch.arange(3, 9, device=model.device)[None], max_new_tokens=2)
+    assert sample.device == args.device
+    return sample, finish(trainer, resume)
+
+
+@pytest.mark.full
+def test_a_script_may_generate_on_the_device_before_it_trains(ranks, tmp_path, hub):
+    check_against_ddp(ranks(2, "emu"), tmp_path, sampling_first, hub["llama"], resumes=False)
+
+
 def without_a_hook(folder, path):
     model, args = tf.AutoModelForCausalLM.from_pretrained(path), tf.TrainingArguments(**arguments(folder))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(zeroshard.UnsupportedError) as gone:

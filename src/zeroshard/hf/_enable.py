@@ -13,7 +13,7 @@ import transformers
 import zeroshard
 from zeroshard._config.messages import log_once_per_job
 from zeroshard.hf._accelerator import Accelerator, has_only_cpu_ranks
-from zeroshard.hf._pretrained import load_to_files, placement_in
+from zeroshard.hf._pretrained import load_to_files, loads_to_one_device
 from zeroshard.hf._request import Request, Source
 from zeroshard.hf._subclasses import with_base
 from zeroshard.hf._trainer import ShardingTrainer
@@ -82,11 +82,11 @@ def _join_cpu_ranks(initialize: Callable[..., None], /, state: Any, cpu: bool = 
 
 
 def _load(load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    call = functools.partial(load, *args, **kwargs)
-    if placement_in(kwargs) or Request.enabled is None:
-        return call()
-    config = Request.enabled.config  # below stage 3 all the weights must fit the device anyway
-    return load_to_files(call, off_device=config.stage == 3 or config.memory_budget is not None)
+    if Request.enabled is None or not loads_to_one_device(kwargs):
+        return load(*args, **kwargs)
+    config = Request.enabled.config
+    off_device = config.stage == 3 or config.memory_budget is not None  # or all the weights must fit there anyway
+    return load_to_files(functools.partial(load, *args), kwargs, off_device=off_device)
 
 
 def _note_sharding(shard: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """A model that waits on the host to be sharded, since it may not fit the device, and is run there before that."""
 
+from itertools import islice
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from zeroshard._engine import sharded_in
+from zeroshard._lazy import is_lazy
 from zeroshard._plan.packed import bitsandbytes_bits
 
 
@@ -23,6 +25,8 @@ class FollowInputs:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._device = device
+        if not is_lazy(model):  # scripts and `generate` send inputs to `model.device`, which is the first parameter's
+            move(nn.ParameterList(islice(model.parameters(), 1)), device)
         entries = [each for each in model.modules() if each is model or isinstance(each, PreTrainedModel)]
         self._hooks = {each: each.register_forward_pre_hook(self._follow, with_kwargs=True) for each in entries}
 
@@ -34,5 +38,5 @@ class FollowInputs:
         if not sharded_in(module):
             if (given := find_device([args, kwargs])) is None or given.type != self._device.type:
                 return
-            move(module, self._device)
+            move(module, given)
         self._hooks[module].remove()

@@ -5,22 +5,27 @@ is a view of the mapped weights file, and one that it converts or quantises goes
 rank has the true values, so the model can be run, copied or resized before it is sharded.
 """
 
+import functools
 import mmap
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook as on_new_parameter
+from transformers import modeling_utils
 
 from zeroshard import ConfigError, lazy_init
+from zeroshard._api.launch import usable_accelerator
+from zeroshard._job import current_job
 from zeroshard._plan.packed import bitsandbytes_bits, is_packed, is_wrapper, parts_of
 from zeroshard.hf._moving import FollowInputs
 from zeroshard.hf._spill import Spill
 
-_PLACEMENTS = ("device_map", "distributed_config", "tp_plan", "tp_size", "gguf_file")
+_SPLITTING = ("distributed_config", "tp_plan", "tp_size", "gguf_file")  # arguments
+_SPREADING = ("auto", "balanced", "balanced_low_0", "sequential", "disk")  # values of `device_map`
 _IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
@@ -31,9 +36,9 @@ def from_pretrained(auto_class: Any, name_or_path: str | os.PathLike[str], /, **
             "from_pretrained() takes a model class first, such as transformers.AutoModelForCausalLM, "
             f"not a {type(auto_class).__name__}."
         )
-    if name := placement_in(kwargs):
+    if name := next((name for name in ("device_map", *_SPLITTING) if kwargs.get(name) is not None), None):
         raise ConfigError(f"{name}= cannot be used: shard() places the weights. Remove it.")
-    loaded = load_to_files(lambda: auto_class.from_pretrained(name_or_path, **kwargs))
+    loaded = load_to_files(functools.partial(auto_class.from_pretrained, name_or_path), kwargs)
     if isinstance(model := _model_in(loaded), nn.Module):
         plain = [parameter for parameter in model.parameters() if not is_packed(parameter)]
         with lazy_init():  # it notes the mapped parameters, so that `shard` takes them to the accelerator by default
@@ -41,20 +46,29 @@ def from_pretrained(auto_class: Any, name_or_path: str | os.PathLike[str], /, **
     return loaded
 
 
-def placement_in(kwargs: Mapping[str, Any]) -> str | None:
-    """The first argument with which the loader would place the weights itself."""
-    return next((name for name in _PLACEMENTS if kwargs.get(name) is not None), None)
+def loads_to_one_device(kwargs: Mapping[str, Any]) -> bool:
+    """As QLoRA scripts ask with `device_map={"": rank}`. Otherwise the loader spreads the model by itself."""
+    device_map = kwargs.get("device_map")
+    places = set(map(str, device_map.values() if isinstance(device_map, Mapping) else [device_map]))
+    return len(places) == 1 and places.isdisjoint(_SPREADING) and all(kwargs.get(name) is None for name in _SPLITTING)
 
 
-def load_to_files(load: Callable[[], Any], *, off_device: bool = True) -> Any:
+def load_to_files(load: Callable[..., Any], kwargs: Mapping[str, Any], *, off_device: bool = True) -> Any:
     """For bitsandbytes the loader takes each tensor to the accelerator. With `off_device` it does not stay there."""
-    mover = _Mover(off_device)
-    with _one_tensor_at_a_time(), on_new_parameter(mover.adopt):
-        loaded = load()
+    quantising = kwargs.get("quantization_config") is not None
+    mover = _Mover(off_device, mapped=not quantising)
+    with ExitStack() as stack:
+        stack.enter_context(_one_tensor_at_a_time())
+        stack.enter_context(on_new_parameter(mover.adopt))
+        stack.enter_context(_around("caching_allocator_warmup", mover.reserve))
+        if quantising:
+            stack.enter_context(_around("safe_open", _open_unmapped))
+        if usable_accelerator():  # a script may load before it chooses a device, and all ranks would use the first
+            own = current_job().local_rank % torch.accelerator.device_count()
+            stack.enter_context(torch.accelerator.device_index(torch.accelerator.current_device_index() or own))
+        loaded = load(**kwargs)
     if mover.device is not None:
-        for buffer in (model := _model_in(loaded)).buffers():
-            buffer.data = buffer.data.cpu()
-        FollowInputs(model, mover.device)
+        FollowInputs(_model_in(loaded), mover.device)
     return loaded
 
 
@@ -65,9 +79,10 @@ def _model_in(loaded: Any) -> Any:
 class _Mover:
     """Moves each parameter to a file as soon as the loader has made it."""
 
-    def __init__(self, off_device: bool) -> None:
+    def __init__(self, off_device: bool, *, mapped: bool) -> None:
+        """`mapped` tells whether the loader maps the model's files."""
         self.device: torch.device | None = None  # that it has taken parameters from
-        self._spill, self._off_device = Spill(), off_device
+        self._spill, self._off_device, self._mapped = Spill(), off_device, mapped
         self._bitsandbytes = False
 
     def adopt(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
@@ -85,13 +100,34 @@ class _Mover:
             if vars(parameter).get("CB") is not None:  # bitsandbytes' second name for 8-bit values
                 vars(parameter)["CB"] = parameter.data
 
+    def reserve(self, stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """The loader first takes device memory for the whole model, which may be more than there is."""
+        if not (self._bitsandbytes and self._off_device):
+            stock(*args, **kwargs)
+
     def _filed(self, tensor: Tensor) -> Tensor:
         large = self._is_loose(tensor) and tensor.is_contiguous() and tensor.nbytes >= mmap.PAGESIZE
         return self._spill.mapped(tensor.cpu()) if large else tensor.cpu()
 
-    @staticmethod
-    def _is_loose(tensor: Tensor) -> bool:
-        return tensor.numel() > 0 and tensor.untyped_storage().resizable()  # mapped memory is not resizable
+    def _is_loose(self, tensor: Tensor) -> bool:
+        """Mapped memory is not resizable. Nor is what safetensors reads without mapping."""
+        in_file = not tensor.untyped_storage().resizable() if self._mapped else self._spill.holds(tensor)
+        return tensor.numel() > 0 and not in_file
+
+
+def _open_unmapped(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The pages of a mapped file count as the process's until it is closed, though their tensors are long quantised."""
+    return stock(*args, **kwargs | ({"backend": "pread"} if "backend" in kwargs else {}))
+
+
+@contextmanager
+def _around(name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Wrap one of the loader's functions. It only saves memory, so a release that lacks it loads all the same."""
+    with ExitStack() as stack:
+        if stock := getattr(modeling_utils, name, None):
+            stack.callback(setattr, modeling_utils, name, stock)
+            setattr(modeling_utils, name, functools.partial(around, stock))
+        yield
 
 
 @contextmanager

@@ -27,6 +27,10 @@ _LEAST_SHARED_BYTES = 1 << 20
 class Spill:
     def __init__(self) -> None:
         self._file: _File | None = None
+        self._given: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._given
 
     def mapped(self, tensor: Tensor) -> Tensor:
         """An equal tensor that rests in a file. Writing to it changes only this process's view."""
@@ -38,6 +42,7 @@ class Spill:
                 f"Cannot keep {data.numel():,} bytes of weights in {tempfile.gettempdir()}: {error.strerror}. "
                 "Choose another folder with the variable TMPDIR."
             ) from error
+        self._given.add(storage)
         return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage).view(tensor.shape)
 
     def _store(self, data: Tensor) -> UntypedStorage:
