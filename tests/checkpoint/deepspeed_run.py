@@ -10,6 +10,7 @@ from tests.checkpoint.switching import batch, make_model, make_optimizer
 
 ADAMW = {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.01, "torch_adam": True}}
 CONSTANT = {"type": "WarmupLR", "params": {"warmup_min_lr": 0.01, "warmup_max_lr": 0.01}}
+FP16, HOST = {"fp16": {"enabled": True, "initial_scale_power": 4}}, {"device": "cpu"}
 # Each has its stage, its optimizer, and more of the configuration.
 RUNS = {
     "stage-1": (1, "adamw", {}),
@@ -20,6 +21,18 @@ RUNS = {
     "stage-1-bf16": (1, "adamw", {"bf16": {"enabled": True}}),
     "stage-1-bf16-fp32-sums": (1, "adamw", {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}),
     "stage-3-bf16": (3, "adamw", {"bf16": {"enabled": True}}),
+    "stage-2-fp16": (2, "adamw", FP16),
+    "stage-3-fp16-offloaded": (
+        3,
+        "adamw",
+        {**FP16, "zero_optimization": {"offload_optimizer": HOST, "offload_param": HOST}},
+    ),
+    "stage-2-offloaded": (
+        2,
+        "adamw",
+        {"zero_optimization": {"offload_optimizer": HOST, "round_robin_gradients": True}},
+    ),
+    "stage-3-offloaded": (3, "adamw", {"zero_optimization": {"offload_optimizer": HOST, "offload_param": HOST}}),
     "stage-2-configured": (2, None, {"optimizer": ADAMW, "scheduler": CONSTANT}),
 }
 
@@ -29,11 +42,13 @@ def run(path, stage, kind, more):
     from deepspeed.utils import safe_get_full_fp32_param
 
     deepspeed.ops.__compatible_ops__.clear()  # or it would compile a shared-memory operator first
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # PyTorch computes in it on any CPU
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 1000)
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,
         "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
         **more,
         "zero_optimization": {"stage": stage, "overlap_comm": False, **buckets, **more.get("zero_optimization", {})},
     }
