@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import agreement, cpu, emulated, gpu, growth, meshes, post_training, report, tricks
+from benchmarks import agreement, cpu, emulated, gpu, growth, meshes, post_training, report
 from benchmarks.job import JobError
 from benchmarks.results import Figure, Result, Row
 from benchmarks.workloads import Options
@@ -26,32 +26,33 @@ class Benchmark(NamedTuple):
     quick_steps: int
 
 
-BENCHMARKS = {
+MEASURED = {
+    "stage-3": Benchmark(cpu.stage_3, 8, 2),
+    "stage-3-512": Benchmark(cpu.stage_3_longer, 4, 2),
+    "shared-memory": Benchmark(cpu.shared_memory, 16, 5),
     "host": Benchmark(cpu.host, 30, 15),
-    "launches": Benchmark(emulated.launches, 20, 12),
+    "tiny-tensors": Benchmark(cpu.tiny_tensors, 30, 20),
     "agreement": Benchmark(agreement.agreement, 10, 3),
+    "growth": Benchmark(growth.growth, 3, 1),
+    "tensor-parallel": Benchmark(meshes.tensor_parallel, 12, 3),
+    "post-training": Benchmark(post_training.post_training, 8, 2),
+}
+MODELLED = {
     "device": Benchmark(emulated.device, 2, 1),
+    "launches": Benchmark(emulated.launches, 20, 12),
     "offload": Benchmark(emulated.offload, 2, 1),
     "shard-size": Benchmark(emulated.shard_size, 2, 1),
     "whole-tensors": Benchmark(emulated.whole_tensors, 1, 1),
-    "tiny-tensors": Benchmark(cpu.tiny_tensors, 30, 20),
-    "growth": Benchmark(growth.growth, 3, 1),
-    "shared-memory": Benchmark(cpu.shared_memory, 16, 5),
-    "stage-3": Benchmark(cpu.stage_3, 8, 2),
-    "tensor-parallel": Benchmark(meshes.tensor_parallel, 12, 3),
     "tensor-parallel-device": Benchmark(meshes.tensor_parallel_device, 2, 1),
-    "post-training": Benchmark(post_training.post_training, 8, 2),
     "post-training-device": Benchmark(post_training.post_training_device, 1, 1),
-    "tricks": Benchmark(tricks.tricks, 20, 5),
+}
+ON_A_GPU = {
     "gpu-nccl": Benchmark(gpu.gpu_nccl, 10, 3),
     "gpu-gloo": Benchmark(gpu.gpu_gloo, 4, 2),
     "gpu-offload": Benchmark(gpu.gpu_offload, 5, 2),
 }
-CHARTED = "stage-3"
-
-
-def needs_gpu(name: str) -> bool:
-    return name.startswith("gpu-")
+BENCHMARKS = MEASURED | MODELLED | ON_A_GPU
+SECTIONS = {"Measured on a GPU": ON_A_GPU, "Measured on CPU ranks": MEASURED, "Modelled on the emulator": MODELLED}
 
 
 def matching(pattern: str) -> list[str]:
@@ -99,8 +100,8 @@ def run_one(name: str, arguments: argparse.Namespace) -> Result:
 
 def run(arguments: argparse.Namespace) -> str | None:
     """A missed target is a result. Only a run that failed, or that missed a check, is an error."""
-    names = [name for found in arguments.names for name in found] or [n for n in BENCHMARKS if not needs_gpu(n)]
-    if any(map(needs_gpu, names)) and not torch.cuda.is_available():
+    names = [name for found in arguments.names for name in found] or [*MEASURED, *MODELLED]
+    if ON_A_GPU.keys() & names and not torch.cuda.is_available():
         return "The GPU benchmarks need a CUDA device, and a build of PyTorch for it."
     results, failed = [], []
     for name in names:
@@ -124,13 +125,13 @@ def run(arguments: argparse.Namespace) -> str | None:
     return f"Failed, and not recorded: {', '.join(failed)}" if failed else None
 
 
-def write_report(arguments: argparse.Namespace) -> None:
-    results = {name: result for name in BENCHMARKS if (result := Result.read(arguments.results, name))}
-    (arguments.docs / "results.md").write_text(report.markdown(list(results.values())), encoding="utf-8")
-    if CHARTED in results:
-        from benchmarks.chart import draw  # Nothing else needs matplotlib.
+def results_page(folder: Path) -> str:
+    recorded = {title: [r for name in names if (r := Result.read(folder, name))] for title, names in SECTIONS.items()}
+    return report.markdown(recorded)
 
-        draw(results[CHARTED], arguments.docs / "core.svg")
+
+def write_report(arguments: argparse.Namespace) -> None:
+    (arguments.docs / "results.md").write_text(results_page(arguments.results), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from benchmarks.results import Figure, Row
 from benchmarks.trainer import Trainer
 from benchmarks.workloads import Options, Workload
 
-STEP, MEMORY = "Step, ms", "Peak memory, MiB"
+STEP, MEMORY, LOAD = "Step, ms", "Peak memory, MiB", "Cores busy with other work"
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Run:
         values = {
             STEP: 1000 * median(self.seconds),
             MEMORY: self.peak_bytes / MIB,
-            "Cores busy with other work": round(median(self.other_loads), 2),
+            LOAD: round(median(self.other_loads), 2),
         }
         return Row(label=self.label, values=values)
 

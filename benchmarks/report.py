@@ -1,8 +1,11 @@
 """Results as Markdown tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from benchmarks.compare import LOAD
 from benchmarks.results import Figure, Result
+
+FIGURE = ["Figure", "Value", "Target", "Met"]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -21,29 +24,28 @@ def figure_cells(figure: Figure) -> list[str]:
     return [figure.name, number(figure.value) + interval, target, met]
 
 
+def shown(result: Result) -> list[list[str]]:
+    """The cells of each figure. A check shows only if it failed."""
+    return [figure_cells(figure) for figure in result.figures if not (figure.check and figure.met)]
+
+
 def targets(results: Iterable[Result]) -> str:
-    """Every figure. A check shows only if it failed."""
-    rows = (
-        [result.name, *figure_cells(figure)]
-        for result in results
-        for figure in result.figures
-        if not (figure.check and figure.met)
-    )
-    return table(["Benchmark", "Figure", "Measured", "Target", "Met"], rows)
+    return table(["Benchmark", *FIGURE], ([result.name, *cells] for result in results for cells in shown(result)))
 
 
-def contenders(result: Result) -> str:
-    columns = list(dict.fromkeys(column for row in result.rows for column in row.values))
+def contenders(result: Result, without: Collection[str] = ()) -> str:
+    columns = list(dict.fromkeys(column for row in result.rows for column in row.values if column not in without))
     rows = ([row.label, *(number(row.values[c]) if c in row.values else "" for c in columns)] for row in result.rows)
     return table(["", *columns], rows)
 
 
-def markdown(results: Sequence[Result]) -> str:
-    parts = ["# Results", "`make bench-report` writes this page. [Benchmarks](benchmarks.md) has the method."]
-    parts.append(targets(results) if results else "Nothing is recorded yet: run `make bench`.")
-    for result in results:
-        parts += [f"## {result.name}", result.method]
-        if result.rows:
-            parts.append(contenders(result))
-        parts.append(f"Steps or repeats: {result.steps}. Measured on {result.date}, on {result.machine}.")
+def markdown(sections: Mapping[str, Sequence[Result]]) -> str:
+    parts = ["# Results", "`make bench-report` writes this page. [Benchmarks](benchmarks.md) says how to run them."]
+    for title, results in sections.items():
+        parts += [f"## {title}"] if results else []
+        for result in results:
+            parts += [f"### {result.name}", result.method]
+            parts += [contenders(result, without=[LOAD])] if result.rows else []
+            parts += [table(FIGURE, figures)] if (figures := shown(result)) else []
+            parts.append(f"Steps or repeats: {result.steps}. Run on {result.date}, on {result.machine}.")
     return "\n\n".join(parts) + "\n"

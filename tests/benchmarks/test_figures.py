@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import report
-from benchmarks.__main__ import BENCHMARKS
+from benchmarks.__main__ import results_page
 from benchmarks.compare import losses_agree, ratio
 from benchmarks.results import Result, Row, figure
 
@@ -32,11 +31,13 @@ def test_a_recorded_miss_shows_in_the_report(tmp_path):
     result.rows = [Row(label="ours", values={"a": 1, "b": 2}), Row(label="peer", values={"a": 3})]
     result.figures = [figure("Step", 1.25, "≤", 0.7), figure("Syncs", 0, "≤", 0), losses_agree([[1], [1]])]
     result.write(tmp_path)
-    page = report.markdown([Result.read(tmp_path, "host")])
-    assert "| host | Step | 1.25 | ≤ 0.7 | **no** |\n| host | Syncs | 0 | ≤ 0 | yes |\n\n" in page
-    assert "| ours | 1 | 2 |\n| peer | 3 |  |" in page
+    Result.start("device", "Another.", steps=1).write(tmp_path)
+    measured, modelled = results_page(tmp_path).split("## Modelled on the emulator")
+    assert "| Step | 1.25 | ≤ 0.7 | **no** |\n| Syncs | 0 | ≤ 0 | yes |\n\n" in measured
+    assert "| ours | 1 | 2 |\n| peer | 3 |  |" in measured
+    assert "### device" in modelled and "GPU" not in measured
 
 
 def test_the_results_page_shows_what_is_recorded():
-    results = [result for name in BENCHMARKS if (result := Result.read(ROOT / "benchmarks/results", name))]
-    assert (ROOT / "docs/results.md").read_text(encoding="utf-8") == report.markdown(results), "run make bench-report"
+    page = results_page(ROOT / "benchmarks/results")
+    assert (ROOT / "docs/results.md").read_text(encoding="utf-8") == page, "run make bench-report"
