@@ -98,6 +98,13 @@ def test_a_misspelt_key_alone_is_matched_to_its_form():
         (deepspeed({"stage": 0, "offload_param": {"device": "cpu"}}), {"stage": 1}),
         ({"bf16": {"enabled": True}}, {"stage": 1, "precision": "bf16"}),
         (deepspeed(compile={"deepcompile": True, "offload_activation": False}), {}),
+        (deepspeed({"offload_optimizer": {"device": "cpu", "ratio": 0.3}}), {"memory": {"optimizer_offloading": 0.3}}),
+        (deepspeed({"offload_optimizer": {"device": "none", "ratio": 0.3}}), {"memory": {"optimizer_offloading": 0}}),
+        (deepspeed(activation_checkpointing={"cpu_checkpointing": True}), {"memory": {"activation_offloading": True}}),
+        (
+            {"activation_checkpointing": {"offload_to_cpu": True}},
+            {"activation_checkpointing": True, "memory": {"activation_offloading": True}},
+        ),
         ({"oss": {}}, {"stage": 1}),
         ({"oss": {}, "fsdp": {}}, {"stage": 3}),
         ({"fsdp": {"mixed_precision": True, "compute_dtype": "bfloat16"}}, {"stage": 3, "precision": "bf16"}),
@@ -131,7 +138,17 @@ def test_keys_map_to_what_they_mean_at_home(source, fields):
         ),
         (deepspeed({"offload_optimizer": {"device": "ssd"}}), "zero_optimization.offload_optimizer.device", "'cpu'"),
         ({"fsdp": {}, "pipeline_parallelism": {"stages": 2}}, "pipeline_parallelism", "pipeline stages"),
-        ({"activation_checkpointing": {"offload_to_cpu": True}}, "activation_checkpointing.offload_to_cpu", "offload"),
+        (
+            deepspeed({"offload_optimizer": {"device": "cpu", "ratio": 30}}),
+            "zero_optimization.offload_optimizer.device",
+            "share between 0 and 1; got 30",
+        ),
+        (deepspeed(autotuning={"enabled": True}), "autotuning", "memory_budget"),
+        (
+            deepspeed(scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": "1,5e-4"}}),
+            "scheduler.type",
+            "scheduler.params.warmup_max_lr should",
+        ),
         ({"sharded_grad_scaler": {"growth_factor": 0.5}}, "sharded_grad_scaler.growth_factor", "greater than 1"),
     ],
 )

@@ -88,6 +88,8 @@ def test_the_optimizer_gets_the_files_values_and_deepspeeds_defaults():
     assert [names["optimizer"].defaults[name] for name in ("lr", "betas", "weight_decay")] == [2e-4, (0.8, 0.95), 0]
 
 
+CYCLE = {"cycle_min_lr": 0.1, "cycle_max_lr": 0.5, "cycle_first_step_size": 2, "cycle_second_step_size": 4}
+CYCLE |= {"decay_step_size": 2, "decay_lr_rate": 0.5, "decay_mom_rate": 0.02}
 # The rates of each optimizer step, as DeepSpeed 0.20.3's schedulers give them for an optimizer with lr=0.1.
 RATES = [
     ("WarmupLR", {"warmup_num_steps": 4}, [0.0, 0.0, 0.05, 0.07925, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1]),
@@ -123,17 +125,49 @@ RATES = [
         },
         [0.0, 0.04, 0.06, 0.08, 0.08, 0.04, 0.02, 0.02, 0.02, 0.02],
     ),
+    ("OneCycle", CYCLE, [0.1, 0.3, 0.5, 0.4, 0.3, 0.2, 0.1, 0.08, 0.06667, 0.05714]),
+    (
+        "OneCycle",
+        {"cycle_min_lr": 0.1, "cycle_max_lr": 0.5, "cycle_first_step_size": 4, "cycle_first_stair_count": 2},
+        [0.1, 0.1, 0.3, 0.3, 0.5, 0.3, 0.3, 0.1, 0.1, 0.1],
+    ),
+    (
+        "LRRangeTest",
+        {"lr_range_test_min_lr": 0.01, "lr_range_test_step_size": 4, "lr_range_test_step_rate": 2},
+        [0.01, 0.015, 0.02, 0.025, 0.03, 0.035, 0.04, 0.045, 0.05, 0.055],
+    ),
+    (
+        "LRRangeTest",
+        {"lr_range_test_step_size": 3, "lr_range_test_staircase": True},
+        [0.001, 0.001, 0.001, 0.002, 0.002, 0.002, 0.003, 0.003, 0.003, 0.004],
+    ),
+    (
+        "WarmupDecayLR",
+        {"warmup_num_steps": 2, "total_num_steps": 10, "warmup_max_lr": 0.8, "last_batch_iteration": 3},
+        # Its first is the optimizer's own rate, which a checkpoint would have made 0.7.
+        [0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.0, 0.0, 0.0],
+    ),
 ]
+
+
+def groups_of_ten_steps(folder, kind, parameters, **names):
+    program = printed_loop(folder, scheduler={"type": kind, "params": parameters | dict.fromkeys(names, "auto")})
+    names["optimizer"] = optimizer = torch.optim.Adam([torch.zeros(1)], lr=0.1)
+    exec(re.sub(r"zeroshard\.shard.*", "", program).partition("for batch")[0], names)
+    for _ in range(10):
+        yield optimizer.param_groups[0]
+        optimizer.step()
+        names["scheduler"].step()
 
 
 @pytest.mark.parametrize("auto", [False, True])
 @pytest.mark.parametrize(("kind", "parameters", "rates"), RATES)
 def test_a_schedule_gives_deepspeeds_rates(tmp_path, kind, parameters, rates, auto):
-    names = {name: value for name, value in parameters.items() if auto and name != "warmup_type"}
-    program = printed_loop(tmp_path, scheduler={"type": kind, "params": parameters | dict.fromkeys(names, "auto")})
-    names["optimizer"] = optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
-    exec(re.sub(r"zeroshard\.shard.*", "", program).partition("for batch")[0], names)
-    for rate in rates:
-        assert optimizer.param_groups[0]["lr"] == pytest.approx(rate, rel=1e-3)
-        optimizer.step()
-        names["scheduler"].step()
+    names = {name: value for name, value in parameters.items() if auto and type(value) in (int, float)}
+    groups = groups_of_ten_steps(tmp_path, kind, parameters, **names)
+    assert [group["lr"] for group in groups] == pytest.approx(rates, rel=1e-3)
+
+
+def test_one_cycle_moves_adams_momentum_as_deepspeeds_does(tmp_path):
+    momenta = [group["betas"][0] for group in groups_of_ten_steps(tmp_path, "OneCycle", CYCLE)]
+    assert momenta == pytest.approx([0.8, 0.85, 0.8, 0.825, 0.85, 0.875, 0.9, 0.909, 0.918, 0.927])

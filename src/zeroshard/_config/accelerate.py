@@ -18,6 +18,7 @@ from zeroshard._config.translation import (
     Verdict,
     convert,
     each,
+    if_on,
     left_to_loop,
     mapped,
     not_needed,
@@ -133,10 +134,6 @@ def _fsdp_strategy(value: Any, document: Document) -> Outcome:
     return outcome
 
 
-def _fsdp_offload(value: Any, _: Document) -> Outcome:
-    return mapped({"memory.cpu_offloading": True}) if convert(bool, value) else _OFF
-
-
 def _section(kind: str, rules: dict[str, Rule]) -> dict[str, Rule]:
     """The rules of the section for one `distributed_type`."""
     idle = not_needed(f"distributed_type is not {kind}.")
@@ -215,7 +212,7 @@ _RULES: dict[str, Rule] = {
         {
             "fsdp_sharding_strategy": _fsdp_strategy,
             "fsdp_reshard_after_forward": _fsdp_strategy,
-            "fsdp_offload_params": _fsdp_offload,
+            "fsdp_offload_params": if_on({"memory.cpu_offloading": True}),
             "fsdp_activation_checkpointing": to("activation_checkpointing"),
             "fsdp_ignored_modules": _refused_unless_empty("zeroshard shards every module of a prepared model."),
             **each("", "fsdp_auto_wrap_policy fsdp_transformer_layer_cls_to_wrap fsdp_min_num_params", _UNITS),

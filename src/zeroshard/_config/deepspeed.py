@@ -12,6 +12,7 @@ from zeroshard._config.translation import (
     Verdict,
     convert,
     each,
+    if_on,
     left_to_loop,
     mapped,
     not_needed,
@@ -86,7 +87,8 @@ def _offload_rules(section: str, setting: str, switch: str) -> dict[str, Rule]:
     def offload(on: bool, document: Document) -> Outcome:
         if setting == "parameter_offloading" and document.get(f"{_ZERO}.stage") in (None, 0, 1, 2, "0", "1", "2"):
             return not_needed("Only stage 3 offloads parameters, in DeepSpeed too.")
-        return mapped({f"memory.{setting}": on})
+        share = document.get(f"{section}.ratio")
+        return mapped({f"memory.{setting}": on and (share in (None, "auto") or share)})
 
     def device(value: Any, document: Document) -> Outcome:
         if value not in ("none", "cpu", "nvme"):
@@ -111,7 +113,7 @@ def _offload_rules(section: str, setting: str, switch: str) -> dict[str, Rule]:
         f"{section}.nvme_path": _unless_auto(path),
         f"{_ZERO}.{switch}": _unless_auto(older, f'memory={{"{setting}": True}}'),
         **each(section, f"{tuning} super_offload cpuadam_cores_perc", not_needed("zeroshard manages offload buffers.")),
-        **each(section, "ratio", not_needed("zeroshard offloads all of it or none.")),
+        **each(section, "ratio", not_needed("It is the share in the setting that the device maps to.")),
     }
 
 
@@ -138,7 +140,7 @@ _INTERNAL = not_needed("It tunes a part of DeepSpeed that zeroshard does not hav
 _MONITORING = not_needed("It is for DeepSpeed's own reports. See zeroshard.stats and torch.profiler.")
 _CHECKPOINTS = not_needed("zeroshard.save has one format, which loads on any number of ranks.")
 _MASTER_WEIGHTS = refused_if_on("zeroshard keeps master weights and optimizer state in fp32. Remove the key.")
-_DATA_PARALLEL = "zeroshard is data parallel only. Remove the key."
+_BY_MESH = "zeroshard leaves that to PyTorch. Remove the key, split the model yourself, and pass mesh= to shard."
 _NO_SUCH_FEATURE = refused_if_on("zeroshard has no such feature. Remove the key.")
 
 _RULES: dict[str, Rule] = {
@@ -225,9 +227,7 @@ _RULES: dict[str, Rule] = {
         "profile",
         not_needed("It switches nothing on in DeepSpeed either. To recompute, pass activation_checkpointing=True."),
     ),
-    "activation_checkpointing.cpu_checkpointing": refused_if_on(
-        "zeroshard does not offload activations. Remove the key, and see torch.autograd.graph.save_on_cpu."
-    ),
+    "activation_checkpointing.cpu_checkpointing": _unless_auto(if_on({"memory.activation_offloading": True})),
     **each("checkpoint", "tag_validation load_universal use_node_local_storage parallel_write", _CHECKPOINTS),
     **each("", "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers", _MONITORING),
     **each("tensorboard", "enabled output_path job_name", _MONITORING),
@@ -244,14 +244,14 @@ _RULES: dict[str, Rule] = {
         _MONITORING,
     ),
     **each("comms_logger", "enabled verbose prof_all prof_ops debug", _MONITORING),
-    "pipeline": refused_if_on(f"asks for pipeline stages, and {_DATA_PARALLEL}"),
-    "tensor_parallel": refused_if_on(_DATA_PARALLEL),
-    "expert_parallel": refused_if_on(_DATA_PARALLEL),
-    "sequence_parallel_size": _only((1,), _DATA_PARALLEL),
+    "pipeline": refused_if_on(f"asks for pipeline stages, and {_BY_MESH}"),
+    "tensor_parallel": refused_if_on(_BY_MESH),
+    "expert_parallel": refused_if_on(_BY_MESH),
+    "sequence_parallel_size": _only((1,), _BY_MESH),
     "amp": refused_if_on("Apex's mixed precision is not supported. Use the bf16 or the fp16 section."),
+    "autotuning": refused_if_on('zeroshard needs no trial runs. Remove the key, and pass memory_budget="auto".'),
     **dict.fromkeys(
         (
-            "autotuning",
             "compression_training",
             "curriculum_learning",
             "data_efficiency",

@@ -10,6 +10,7 @@ from zeroshard._config.translation import (
     Rule,
     convert,
     each,
+    if_on,
     left_to_loop,
     mapped,
     not_needed,
@@ -22,13 +23,9 @@ _CHECKPOINTING = "activation_checkpointing"
 _SCALER_KEYS = "init_scale growth_factor backoff_factor growth_interval enabled"
 _MEMORY_KEYS = (
     "cpu_offloading parameter_offloading optimizer_offloading gradient_compression memory_defragmentation "
-    "lazy_parameter_init offload_dir compression_bits"
+    "lazy_parameter_init offload_dir compression_bits step_on_device activation_offloading"
 )
 _UNITS_LINE = "zeroshard.shard(model, optimizer, config, units=[Block])"
-
-
-def _if_on(settings: dict[str, Any]) -> Rule:
-    return lambda value, _: mapped(settings) if convert(bool, value) else not_needed("It is switched off.")
 
 
 def _oss(_: Any, document: Document) -> Outcome:
@@ -83,22 +80,22 @@ def _interval(value: Any, document: Document) -> Outcome:
 
 
 def _pipeline(*_: object) -> Outcome:
-    raise ValueError("asks for pipeline stages, and zeroshard is data parallel only. Set it to null.")
+    raise ValueError("asks for pipeline stages, which torch.distributed.pipelining makes. Set it to null.")
 
 
 _TRANSFERS = not_needed("zeroshard sizes and schedules transfers by unit.")
-_OFFLOAD_ALL = _if_on({"memory.parameter_offloading": True, "memory.optimizer_offloading": True})
+_OFFLOAD_ALL = if_on({"memory.parameter_offloading": True, "memory.optimizer_offloading": True})
 
 _RULES: dict[str, Rule] = {
     "fsdp": lambda *_: mapped({"stage": 3}),
     "fsdp.reshard_after_forward": to("reshard_after_forward"),
     "fsdp.mixed_precision": _mixed_precision,
     "fsdp.compute_dtype": _compute_dtype,
-    "fsdp.fp32_reduce_scatter": _if_on({"reduce_dtype": "fp32"}),
+    "fsdp.fp32_reduce_scatter": if_on({"reduce_dtype": "fp32"}),
     # FairScale steps on the CPU when the parameters rest there.
     "fsdp.move_params_to_cpu": _OFFLOAD_ALL,
     "fsdp.cpu_offload": _OFFLOAD_ALL,
-    "fsdp.move_grads_to_cpu": _if_on({"memory.optimizer_offloading": True}),
+    "fsdp.move_grads_to_cpu": if_on({"memory.optimizer_offloading": True}),
     "fsdp.auto_wrap_policy": _wrap_policy,
     "fsdp.wrapper_cls": _wrapper_classes,
     **each("fsdp", "min_num_params", not_needed("zeroshard chooses units by size and structure.")),
@@ -118,9 +115,7 @@ _RULES: dict[str, Rule] = {
     _CHECKPOINTING: _checkpointing,
     f"{_CHECKPOINTING}.strategy": _strategy,
     f"{_CHECKPOINTING}.checkpoint_every_n_layers": _interval,
-    f"{_CHECKPOINTING}.offload_to_cpu": refused_if_on(
-        "zeroshard does not offload activations. Remove the key, and see torch.autograd.graph.save_on_cpu."
-    ),
+    f"{_CHECKPOINTING}.offload_to_cpu": if_on({"memory.activation_offloading": True}),
     "pipeline_parallelism": _pipeline,
 }
 

@@ -57,7 +57,7 @@ def _statements(settings: Mapping[str, Any], parts: Mapping[str, str]) -> Iterat
         yield f"loader = DataLoader(data, {batch or 'batch_size'}, sampler=DistributedSampler(data){rest})"
 
     accumulates = accumulation not in (None, "1")
-    forward = "loss = model(batch)"
+    forward = "loss = model(batch)  # your own forward pass, with the batch on the model's device"
     loss = f"(loss / {accumulation})" if accumulates else "loss"
     step = "\n".join(_step(parts, scaled))
     loop = [

@@ -111,6 +111,11 @@ def to(setting: str) -> Rule:
     return lambda value, _: mapped({setting: value})
 
 
+def if_on(settings: Mapping[str, Any]) -> Rule:
+    """The rule of a switch that stands for these settings."""
+    return lambda value, _: mapped(settings) if convert(bool, value) else not_needed("It is switched off.")
+
+
 def each(section: str, names: str, outcome: Outcome) -> dict[str, Rule]:
     """Rules that give one outcome to several keys of a section, whatever their values."""
     return {f"{section}.{name}".lstrip("."): lambda *_: outcome for name in names.split()}
