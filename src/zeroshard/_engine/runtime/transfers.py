@@ -1,13 +1,14 @@
 """One model's way to the other ranks: asking for a transfer's turn, and launching it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch.distributed as dist
 from torch import Tensor
 
 from zeroshard._engine.comm import Transport, broadcast
-from zeroshard._engine.device import Device, Stream, Work
+from zeroshard._engine.device import Cause, Device, Stream, Work
 from zeroshard._engine.runtime.context import Context
 from zeroshard._engine.schedule import Ask, Key, Request
 from zeroshard._engine.state import Policy, Unit
@@ -75,4 +76,5 @@ class Transfers:
     def await_update(self, unit: Unit) -> None:
         """Before any use of a unit's shards, on any thread."""
         if (update := unit.update) is not None:
-            self.context.finish(update, f"the step of {unit.description}", self.policy.timeout)
+            with nullcontext() if update.done() else self.device.waits.waiting(Cause.OFFLOAD):
+                self.context.finish(update, f"the step of {unit.description}", self.policy.timeout)
