@@ -60,7 +60,7 @@ def sampled(setups, count=None, *, every=1, **cases):
     runs below stage 3. Values that show one behaviour, as families of models do, can be thinned to `every` n-th.
     """
     rotating = count is None and len(list(itertools.product(*cases.values()))) > 1
-    count = count or (1 if rotating else 2)
+    count = (1 if rotating else 2) if count is None else count
     setups = [each if hasattr(each, "marks") else pytest.param(each, id=_name(each)) for each in setups]
 
     def decorate(test):

@@ -2,17 +2,22 @@
 
 import ast
 import contextlib
-import importlib
+import inspect
 import re
 import weakref
 from collections import OrderedDict
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -172,12 +177,13 @@ def test_tensors_are_found_in_nested_containers():
     assert private.tree_map_only(torch.Tensor, float, nested) == OrderedDict(a=[1.0, "text"], b=(0.0,))
 
 
-def test_many_tensors_are_copied_measured_and_zeroed_in_one_call():
+def test_many_tensors_are_copied_divided_measured_and_zeroed_in_one_call():
     tensors = [torch.empty(2, dtype=torch.bfloat16), torch.empty(1, dtype=torch.bfloat16)]
     private.foreach_copy(tensors, [torch.tensor([3.0, 4.0]), torch.tensor([2.0])])
+    private.foreach_div(tensors, 2)
     norms = torch.stack(private.foreach_norm(tensors, 2, torch.float32))
     private.foreach_zero(tensors)
-    assert (norms.tolist(), norms.dtype, torch.cat(tensors).tolist()) == ([5, 2], torch.float32, [0] * 3)
+    assert (norms.tolist(), norms.dtype, torch.cat(tensors).tolist()) == ([2.5, 1], torch.float32, [0] * 3)
 
 
 def test_a_subclass_can_have_no_storage_count_as_a_parameter_and_be_clipped_in_one_call():
@@ -194,7 +200,7 @@ def test_a_subclass_can_have_no_storage_count_as_a_parameter_and_be_clipped_in_o
     hollow = private.hollow_tensor(Hollow, (1 << 40,))
     private.count_as_parameter(hollow)
     private.allow_foreach(Hollow)
-    assert isinstance(hollow, nn.Parameter) and len(hollow) == 1 << 40
+    assert hasattr(hollow, private.PARAMETER_MARK) and isinstance(hollow, nn.Parameter) and len(hollow) == 1 << 40
     assert type(torch.nn.utils.get_total_norm([hollow] * 4)) is torch.Tensor and seen == ["_foreach_norm"]
 
 
@@ -375,42 +381,46 @@ def test_groups_can_be_looked_into_made_and_ended_and_calls_diverted(fresh_ranks
     assert fresh_ranks(2).run(_groups) == [expected] * 2
 
 
-# The private names of PyTorch's that other files override or look for, each pinned by a test here. Operators
-# and the names inside checkpoint files are left out: they are no Python interface.
-ELSEWHERE = {
-    "_engine/attach/modules.py": {"_save_to_state_dict", "_load_from_state_dict", "_apply", "_parameters"},
-    "_engine/attach/assembly.py": {"_ddp_params_and_buffers_to_ignore"},
-    "_engine/attach/saved.py": {"_is_param"},
-    "_engine/proxy/standin.py": {"_is_param"},
-    "_engine/comm/wire.py": {"_devices"},
-    "_plan/trials.py": {"_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"},
-    "_checkpoint/holdings.py": {"_orig_mod"},
-}
-
-
-def test_a_modules_own_attributes_can_take_over_saving_loading_and_conversion():
+def test_saving_loading_and_conversion_can_be_taken_over():
     inner, calls = nn.Linear(1, 1), []
-    for name in ("_save_to_state_dict", "_load_from_state_dict", "_apply"):
-        vars(inner)[name] = lambda *_, name=name: calls.append(name)
+    ours = [lambda *_, name=name: calls.append(name) for name in ("save", "load", "convert")]
+    save, _, convert = private.take_over_state(inner, vars(inner).__setitem__, *ours)
     (outer := nn.Sequential(inner)).load_state_dict(outer.state_dict())
     outer.double()
-    assert calls == ["_save_to_state_dict", "_load_from_state_dict", "_apply"]
+    assert calls == ["save", "load", "convert"] and inner.weight.dtype == torch.float32
+    convert(torch.Tensor.half)
+    save(state := {}, "", False)
+    assert state["weight"].dtype == torch.float16
 
 
-def test_a_compiled_module_prefixes_its_names():
-    assert next(iter(torch.compile(nn.Linear(1, 1), backend="eager").state_dict())) == "_orig_mod.weight"
+def test_a_module_can_be_given_other_parameters():
+    layer, weight = nn.Linear(1, 1), nn.Parameter(torch.ones(3))
+    vars(layer).update(private.with_parameters(layer, {"weight": weight}))
+    assert layer.weight is weight and len(list(layer.parameters())) == 2
 
 
-def test_the_tables_of_optimizers_hooks_are_where_trials_look(monkeypatch):
+def test_a_compiled_module_and_its_names_can_be_seen_through():
+    compiled = torch.compile(layer := nn.Linear(1, 1), backend="eager")
+    assert private.uncompiled(compiled) is private.uncompiled(layer) is layer
+    names = list(nn.Sequential(compiled).state_dict())
+    assert names != list(map(private.uncompiled_name, names)) == ["0.weight", "0.bias"]
+
+
+def test_an_optimizers_tables_of_hooks_are_known_and_global_ones_can_be_muted():
     optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
-    for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
-        monkeypatch.setattr(importlib.import_module("torch.optim.optimizer"), name, {0: lambda *_: calls.append(1)})
-    optimizer.step()
-    assert calls == [1, 1] and {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"} <= set(vars(optimizer))
+    assert set(map(private.hooked_by, vars(optimizer))) == {"step", "state_dict", "load_state_dict", None}
+    with (
+        register_optimizer_step_pre_hook(lambda *_: calls.append("before")),
+        register_optimizer_step_post_hook(lambda *_: calls.append("after")),
+    ):
+        with private.global_step_hooks_muted():
+            optimizer.step()
+        optimizer.step()
+    assert calls == ["before", "after"]
 
 
 def _names_that_ddp_ignores():
-    (model := nn.Linear(1, 1))._ddp_params_and_buffers_to_ignore = iter(["bias"])
+    setattr(model := nn.Linear(1, 1), private.DDP_IGNORED, iter(["bias"]))
     return nn.parallel.DistributedDataParallel(model).parameters_to_ignore
 
 
@@ -418,18 +428,105 @@ def test_ddp_lists_an_attribute_of_the_model(ranks):
     assert ranks(2).run(_names_that_ddp_ignores) == [{"bias"}] * 2
 
 
+def test_a_module_that_is_compiled_as_one_graph_is_known():
+    for whole in (False, True):
+        (layer := nn.Linear(1, 1)).compile(backend="eager", fullgraph=whole)
+        for module in (layer, torch.compile(nn.Linear(1, 1), backend="eager", fullgraph=whole)):
+            entry = private.fullgraph_entry(module)
+            assert bool(entry) == whole
+            vars(module)[entry or "other"] = lambda _: "entered"
+            assert not whole or module(None) == "entered"
+    assert private.fullgraph_entry(nn.Linear(1, 1)) is None
+
+
+def test_what_a_scaler_has_found_can_be_amended(monkeypatch):
+    for name in ("_unscale_grads_", "unscale_", "step"):
+        monkeypatch.setattr(torch.amp.GradScaler, name, getattr(torch.amp.GradScaler, name))  # to undo it
+    optimizer = torch.optim.SGD([parameter := nn.Parameter(torch.ones(1))], lr=1)
+    private.watch_overflow_checks(lambda _: True, lambda _, flags: [flag.fill_(1) for flag in flags.values()])
+    parameter.grad, scaler = torch.ones(1), torch.amp.GradScaler("cpu", init_scale=4.0)
+    scaler.step(optimizer)
+    scaler.update()
+    assert (parameter.item(), scaler.get_scale()) == (1, 2)
+
+
+def _pipeline():
+    stage = pipelining.PipelineStage(nn.Linear(1, 1), dist.get_rank(), 2, torch.device("cpu"))
+    schedule = pipelining.ScheduleLoopedBFS([stage], 2)
+    before = private.has_custom_actions(schedule)
+    schedule.register_custom_function(pipelining.schedules.FORWARD, print)
+    return isinstance(stage, private.pipeline_stage_class()), before, private.has_custom_actions(schedule)
+
+
+def test_a_pipelines_stages_and_custom_actions_are_known(ranks):
+    assert ranks(2).run(_pipeline) == [(True, False, True)] * 2
+
+
+def test_a_view_knows_its_base():
+    tensor = torch.ones(4)
+    assert private.base_of(tensor[1:].view(3, 1)) is private.base_of(tensor) is tensor
+
+
+def test_running_out_of_memory_in_backward_is_seen(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)  # to undo it
+    private.watch_backward_errors((seen := []).append)
+    for error in (torch.OutOfMemoryError(), ValueError()):
+        (loss := torch.ones((), requires_grad=True) * 2).register_hook(mock.Mock(side_effect=error))
+        with pytest.raises(type(error)):
+            loss.backward()
+    assert list(map(type, seen)) == [torch.OutOfMemoryError]
+
+
+def _dtensors():
+    grid, local = init_device_mesh("cpu", (1, 2), mesh_dim_names=("a", "b")), torch.full((1,), float(dist.get_rank()))
+    assert private.flattened_group(grid).size() == 2
+
+    spec = private.dtensor_spec(mesh := grid["b"], (Shard(0),), (2,), torch.float32)
+    first, second = private.dtensor_around(DTensor, local, spec), DTensor.from_local(torch.ones(3), mesh)
+    assert private.spec_of(first) is spec and spec == private.spec_of(DTensor.from_local(local, mesh, [Shard(0)]))
+    assert private.local_of(first) is private.local_of(local) is local
+
+    private.set_local(first, local + 5)
+    private.swap_dtensors(first, second)
+    assert (first.shape, first.placements, first.to_local().tolist()) == ((3,), (Replicate(),), [1] * 3)
+    coming = second.redistribute(placements=[Replicate()], async_op=True).to_local()
+    whole = private.arrived(coming)
+    assert type(coming) is not type(whole) is torch.Tensor
+
+    private.swap_contents(first, torch.zeros(1).as_subclass(private.NoDTensor))
+    assert type(first + 1) is torch.Tensor
+    return whole.tolist(), first.tolist()
+
+
+def test_dtensors_can_be_made_looked_into_and_swapped(ranks):
+    assert ranks(2).run(_dtensors) == [([5, 6], [0])] * 2
+
+
 def private_names_of_pytorch():
+    """Operators and the names inside checkpoint files are left out: they are no Python interface."""
     objects = [torch.Tensor, torch.UntypedStorage, torch.autograd, dist.ProcessGroup, dist.distributed_c10d]
     objects += [nn.Module(), torch.optim.SGD([torch.ones(1)]), torch.amp.GradScaler("cpu"), torch.ops.aten.add.Tensor]
-    objects += [torch.ones(1, requires_grad=True).sin().grad_fn]
-    known = {name for each in objects for name in dir(each)}.union(*ELSEWHERE.values())
+    objects += [
+        torch.ones(1, requires_grad=True).sin().grad_fn,
+        DTensor,
+        DeviceMesh,
+        inspect.getmodule(torch.optim.Optimizer),
+    ]
+    objects += [private.pipeline_stage_class()]
+    texts = [
+        node.value for node in ast.walk(ast.parse(Path(private.__file__).read_text())) if isinstance(node, ast.Constant)
+    ]
+    known = {name for each in objects for name in dir(each)} | {text for text in texts if isinstance(text, str)}
     return {name for name in known if re.fullmatch(r"_[^_]\w*", name)}
 
 
 def private_uses(path, names):
-    """Private parts of PyTorch's dotted names, and those of `names` that are asked of anything but `self` or `aten`."""
+    """Private parts of PyTorch's dotted names, and those of `names` that are used but are not the file's own."""
     nodes, found = list(ast.walk(ast.parse(path.read_text()))), set()
     modules = {"torch", "nn", "dist", "F", "Tensor"}
+    stored = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    own = {node.attr for node in stored if ast.unparse(node.value) == "self"}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
@@ -437,18 +534,18 @@ def private_uses(path, names):
                     found.update(parts)
         elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
             *owner, _ = ast.unparse(node).split(".")
-            if "aten" not in owner and (owner[0] in modules or (node.attr in names and owner != ["self"])):
+            if "aten" not in owner and (owner[0] in modules or node.attr in names - own):
                 found.add(node.attr)
         elif isinstance(node, ast.Constant) and node.value in names and not hasattr(torch.ops.aten, node.value):
             found.add(node.value)
     return {name for name in found if re.fullmatch(r"_[^_]\w*", name)}
 
 
-def test_no_other_file_uses_a_private_name_of_pytorch_that_is_not_listed():
+def test_no_other_file_uses_a_private_name_of_pytorch():
     names = private_names_of_pytorch()
     uses = {path.relative_to(SOURCE).as_posix(): private_uses(path, names) for path in SOURCE.rglob("*.py")}
     assert {"_C", "_version", "_foreach_norm", "_NormBase"} <= uses.pop("_torch_private.py")
-    assert {path: unlisted for path, used in uses.items() if (unlisted := used - ELSEWHERE.get(path, set()))} == {}
+    assert {path: used for path, used in uses.items() if used} == {}
 
 
 def test_every_private_interface_has_a_test():

@@ -1,6 +1,6 @@
-"""The private functions of PyTorch that zeroshard calls, each with its reason.
+"""Every private interface of PyTorch's that zeroshard uses, each with its reason.
 
-`tests/test_torch_private.py` pins what they do, and lists the few private names that other files override or look for.
+`tests/test_torch_private.py` checks that each has a test, and that no other file uses one.
 """
 
 import inspect
