@@ -66,12 +66,39 @@ def test_estimate_prints_the_line_to_write_or_that_nothing_fits(command):
     assert "Nothing fits in 1.0 MiB" in command("estimate", "350M", "--ranks", 4, "--device-memory", "1MB")
 
 
+def test_estimate_names_a_roomier_setting_where_the_fastest_is_tight(command):
+    text = command("estimate", "7.5B", "--ranks", 8, "--device-memory", "31GB")
+    assert re.search(r"\n 2 +none .* barely", text) and re.search(r"stage=2.*\nThat is tight.*\n.*stage=3", text)
+
+
+def test_estimate_counts_activations_adapters_and_quantised_weights(command):
+    def first_row(*options):
+        report = command("estimate", "2M", "--ranks", 8, "--sequence-length", 64, "--json", *options)
+        assert report["rows"][3]["recompute"] and report["rows"][3]["peak_bytes"] < report["rows"][0]["peak_bytes"]
+        return report["rows"][0] | report
+
+    small, large = first_row("--batch-size", 8), first_row("--batch-size", 32, "--device-memory", "80MB")
+    assert large["activation_bytes"] == pytest.approx(4 * small["activation_bytes"], rel=0.01)
+    assert large["fastest"]["settings"] == {"stage": 1, "precision": "bf16", "activation_checkpointing": True}
+
+    quantised = first_row("--lora-rank", 2, "--weight-bits", 4, "--batch-size", 8)
+    layers = [layer for layer in skeleton("2M").blocks.modules() if isinstance(layer, torch.nn.Linear)]
+    adapters, packed = sum(2 * sum(x.weight.shape) for x in layers), sum(x.weight.numel() for x in layers)
+    assert quantised["trainable_parameters"] == adapters and quantised["grad_bytes"] == pytest.approx(
+        4 * adapters, 0.05
+    )
+    expected = packed * (1 / 2 + 4 / 64) + 2 * (2_000_000 - packed + adapters)
+    assert quantised["param_bytes"] == pytest.approx(expected, rel=0.01)
+
+
 def test_estimate_reads_a_hugging_face_folder_that_has_no_weights(command, tmp_path):
     config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     report = command("estimate", tmp_path, "--ranks", 2, "--optimizer", "sgd", "--precision", "fp32", "--json")
     assert report["parameters"] == 124_439_808  # GPT-2, with its head tied
     assert report["rows"][2]["state_bytes"] == pytest.approx(124_439_808 * 12 / 2, rel=1e-4)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "vit", "num_hidden_layers": 1}))
+    assert "pixel_values, not tokens" in command("estimate", tmp_path, "--ranks", 2, "--sequence-length", 8, status=1)
     (tmp_path / "config.json").write_text("{")
     assert "neither a size" in command("estimate", tmp_path, "--ranks", 2, status=1)
 
@@ -87,6 +114,10 @@ def test_estimate_draws_a_chart(command, tmp_path):
         (["estimate", "1B", "--ranks", "0"], 2, "--ranks: should be a whole number"),
         (["estimate", "1B", "--ranks", "9" * 5000], 2, "--ranks: should be a whole number"),
         (["estimate", "1B", "--ranks", "2", "--device-memory", "24"], 2, "with its unit"),
+        (["estimate", "1B", "--ranks", "2", "--sequence-length", "2k"], 2, "--sequence-length: should be a whole"),
+        (["estimate", "1B", "--ranks", "2", "--batch-size", "2"], 1, "needs --sequence-length"),
+        (["estimate", "1B", "--ranks", "2", "--weight-bits", "4"], 1, "needs --lora-rank"),
+        (["estimate", "1B", "--ranks", "2", "--lora-rank", "8", "--weight-bits", "3"], 2, "choose from 4, 8"),
         (["estimate", "7.5", "--ranks", "2"], 1, "from 1K to 1000T"),
         (["estimate", "9e99T", "--ranks", "2"], 1, "from 1K to 1000T"),
         (["estimate", "1B", "--ranks", "2", "--plot", "chart.exe"], 1, ".png, .svg or .pdf"),

@@ -18,6 +18,7 @@ _OPTIMIZERS: dict[str, Any] = {
     "adam": torch.optim.Adam,
     "sgd": functools.partial(torch.optim.SGD, momentum=0.9),
 }
+_ROOMY = 0.9  # the share of a device that leaves room for the runtime's own memory and for fragmentation
 _STATE = {"Weights": "param_bytes", "Grads": "grad_bytes", "Optimizer": "optimizer_bytes"}
 _AT_REST = {**_STATE, "Buffers": "buffer_bytes", "Device": "total_bytes", "Offloaded": "offloaded_bytes"}
 _IN_A_STEP = {**_STATE, "Activations": "activation_bytes", "Peak": "peak_bytes", "Offloaded": "host_bytes"}
@@ -59,6 +60,11 @@ def _report(arguments: Namespace) -> dict[str, Any]:
         task = bars.add_task("Estimating", total=None)
         model = skeleton(arguments.model)
         parameters = sum(parameter.numel() for parameter in model.parameters())
+        if tokens and getattr(model, "main_input_name", "input_ids") != "input_ids":
+            raise ConfigError(
+                f"--sequence-length: {arguments.model} takes {model.main_input_name}, not tokens. Leave it out, or "
+                "count activations in Python, with zeroshard.estimate(model, ranks, loss=...)."
+            )
         if arguments.lora_rank:
             (model,) = adapted(model, arguments.lora_rank, arguments.weight_bits)
         probe, loss = Probe(_OPTIMIZERS[arguments.optimizer], None), tokens and usual_loss(model, batch_size, tokens)
@@ -106,21 +112,39 @@ def _show(report: dict[str, Any]) -> None:
         say("Each rank's batch is {batch_size} x {sequence_length:,} tokens.".format(**report))
     unit, scale = ("GiB", 2**30) if report["rows"][0]["needed_bytes"] >= 2**32 else ("MiB", 2**20)
     say(f"Unsharded, each rank holds {size(report['unsharded_bytes'])}. As one of {report['ranks']}, in {unit}:")
-    limit, fastest, batch = report["device_memory"], report["fastest"], bool(report["sequence_length"])
+    limit, batch = report["device_memory"], bool(report["sequence_length"])
     columns = _IN_A_STEP if batch else _AT_REST
     rows = [
         [row["settings"]["stage"], *["yes" if row["recompute"] else "no"] * batch, row["offload"]]
         + [f"{row[key] / scale:,.1f}" if row[key] else "-" for key in columns.values()]
-        + [verdict(row["fits"], "yes" if row["fits"] else "no")] * (limit is not None)
+        + ([] if limit is None else [_fit(row, limit)])
         for row in report["rows"]
     ]
     headers = ["Stage", *["Recompute"] * batch, "Offload", *columns, *["Fits"] * (limit is not None)]
     print_table(headers, rows, right=list(columns))
-    if fastest:
-        keywords = ", ".join(f"{key}={value!r}" for key, value in fastest["settings"].items())
-        say(f"The fastest that fits in {size(limit)}, with {size(limit - fastest['needed_bytes'])} to spare:")
-        say(f"  zeroshard.shard(model, optimizer, {keywords})")
-    elif limit is not None:
-        least = min(row["needed_bytes"] for row in report["rows"])
-        say(f"Nothing fits in {size(limit)}: the least is {size(least)}.")
+    if limit is not None:
+        _advise(report["rows"], limit)
     say(report["note"] + " Count them with --sequence-length and --batch-size." * (not batch))
+
+
+def _advise(rows: list[dict[str, Any]], limit: int) -> None:
+    fastest, roomy = (
+        next((row for row in rows if row["needed_bytes"] <= most), None) for most in (limit, _ROOMY * limit)
+    )
+    if fastest is None:
+        least = min(row["needed_bytes"] for row in rows)
+        say(f"Nothing fits in {size(limit)}: the least is {size(least)}.")
+        return
+    say(f"The fastest that fits in {size(limit)}, with {size(limit - fastest['needed_bytes'])} to spare:")
+    say(_call(fastest["settings"]))
+    if roomy is not None and roomy is not fastest:
+        say(f"That is tight. With {size(limit - roomy['needed_bytes'])} to spare:")
+        say(_call(roomy["settings"]))
+
+
+def _call(settings: dict[str, Any]) -> str:
+    return f"  zeroshard.shard(model, optimizer, {', '.join(f'{key}={value!r}' for key, value in settings.items())})"
+
+
+def _fit(row: dict[str, Any], limit: int) -> object:
+    return verdict(row["fits"], "yes" if row["needed_bytes"] <= _ROOMY * limit else "barely" if row["fits"] else "no")

@@ -19,7 +19,7 @@ from zeroshard._engine.state.policy import Offload, Policy, offloads, travelling
 from zeroshard._errors import ConfigError
 from zeroshard._plan import Layout, Scope, find_scope, is_stock, shape_of_piece
 
-_FINGERPRINT_BYTES = 1 << 22  # of its table, and at most of the product with that
+_FINGERPRINT_WORDS = 1 << 19  # the longest of the tables of int64 that `fingerprint` keeps, one for each power of two
 
 
 class Probe:
@@ -151,6 +151,7 @@ def fingerprint_bytes(layouts: list[Layout], rank: int, policy: Policy) -> tuple
     """Whole parameters with offloaded master weights are searched for edits: the bytes that stay, and that pass."""
     apart = [layout for layout, offload in zip(layouts, offloads(layouts, policy), strict=True) if offload.optimizer]
     words = [(x.cuts[rank + 1] - x.cuts[rank]) * x.kind.compute.itemsize // 2 for x in apart if x.kind.has_master]
-    return (
-        (_FINGERPRINT_BYTES, min(8 * max(words), _FINGERPRINT_BYTES)) if words and policy.whole_parameters else (0, 0)
-    )
+    if not words or not policy.whole_parameters:
+        return 0, 0
+    tables = {min(1 << count.bit_length(), _FINGERPRINT_WORDS) for count in words}
+    return 8 * sum(tables), 8 * min(max(words), _FINGERPRINT_WORDS)
