@@ -28,11 +28,6 @@ class Place:
         return [dim for dim, each in enumerate(self.placements) if each.is_shard() and self.mesh.size(dim) > 1]
 
     @property
-    def first(self) -> bool:
-        """Whether no earlier rank of the mesh has the same box."""
-        return not any(self.mesh.get_local_rank(dim) for dim in range(self.mesh.ndim) if dim not in self.splits)
-
-    @property
     def mean_numel(self) -> int:
         """Of the boxes. Unlike their sizes, it is equal on all ranks."""
         return math.prod(self.shape) // math.prod(map(self.mesh.size, self.splits))

@@ -134,7 +134,7 @@ def _only_scales(op: Any, args: tuple[Any, ...], sources: list[Source]) -> bool:
     if op.overloadpacket not in (aten.mul_, aten._foreach_mul_):
         return False
     real = type(factor := args[1]) is float or (type(factor) is Tensor and not (factor.dim() or factor.is_complex()))
-    return real and all(each.field == GRADIENT and not each.unit.tiers.optimizer.offloaded for each in sources)
+    return real and all(each.field == GRADIENT and each.unit.tiers.gradients_stay for each in sources)
 
 
 def _by_meeting(sources: list[Source]) -> list[tuple[Store, list[int]]]:
