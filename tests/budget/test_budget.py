@@ -190,6 +190,9 @@ def odd_loop(job, kind, limit):
             if step == 3 and kind == "growth":
                 kept.append(torch.empty(40_000, dtype=torch.uint8, device="emu"))
             loss = sum(model(functools.partial(job.data, rows, WIDTH)).square().mean() for _ in range(calls))
+            if kind == "teacher":
+                with torch.no_grad():
+                    loss.add_(model(functools.partial(job.data, 2 * rows, WIDTH)).mean())
             loss.backward()
             losses.append(loss.item())
             for optimizer in optimizers:
@@ -204,6 +207,7 @@ KINDS = [
     "late pairs",
     "evaluation",
     "growth",
+    "teacher",
     "two optimizers",
     "late",
     "handwritten",

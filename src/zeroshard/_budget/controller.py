@@ -64,8 +64,13 @@ class Controller:
     def relaxed(self) -> bool:
         return self._current != self._options.frugal
 
+    @property
+    def amid_training(self) -> bool:
+        """Whether a pass awaits its backward. What runs meanwhile with autograd off, as a teacher, is part of it."""
+        return self._calls > 0 and self._engine.unsharder.keeper is None
+
     def before_training(self, site: int, inputs: list[Tensor], *, outermost: bool, block: int | None) -> None:
-        """At the entry of an outermost site or of a block, with autograd recording."""
+        """At the entry of an outermost site or of a block, in a training pass."""
         if not self._trains:
             return
         self._calls += outermost
@@ -89,7 +94,7 @@ class Controller:
             self._watch_for_backward(inputs)
 
     def before_evaluation(self, site: int, inputs: list[Tensor]) -> None:
-        """At the entry of an outermost site or of its first block, with autograd off."""
+        """At the entry of an outermost site or of its first block, in any other pass."""
         if not (self._optimizers or self._reported):  # there may never be a step
             self._report(logging.WARNING)
         if self.meter is not None:

@@ -161,7 +161,7 @@ class MemoryManager:
             self._inside, self._met_block = True, False
             stack.callback(self._leave, results)
         if (controller := self._controller) is not None and (outermost or block is not None):
-            if recording:
+            if recording or controller.amid_training:
                 controller.before_training(site, _tensors_in(arguments), outermost=outermost, block=block)
             elif not self._met_block:
                 controller.before_evaluation(site, _tensors_in(arguments))

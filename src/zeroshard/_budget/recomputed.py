@@ -39,9 +39,9 @@ def recomputed_block(
 
     @ours
     def begin_call() -> tuple[_Call, ExitStack]:
-        stack = ExitStack()
+        stack, meter = ExitStack(), meter_now()
         if inputs.may_change and not always:
-            stack.enter_context(inputs.saving())
+            stack.enter_context(inputs.saving(meter and functools.partial(meter.saved_outside, place)))
         return _Call(), stack
 
     @ours

@@ -109,12 +109,14 @@ class Inputs:
         self.may_change = True
 
     @contextmanager
-    def saving(self) -> Iterator[None]:
-        """A context for a checkpoint, which saves nothing but its inputs."""
+    def saving(self, notify: Callable[[Tensor], None] | None) -> Iterator[None]:
+        """A context for a checkpoint. The hooks in force see its inputs only at the end, and `notify` at once."""
         outer, inputs = saved_tensor_hooks(), list[_Input]()
 
         @never_compiled
         def pack(tensor: Tensor) -> _Input:
+            if notify is not None:
+                notify(tensor)
             with plain():
                 before = tensor.clone() if type(tensor) is Tensor else None
             inputs.append(_Input(tensor, version_of(tensor), before))

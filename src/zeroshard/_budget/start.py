@@ -31,6 +31,7 @@ _AUTO_SHARE = 0.9  # the rest is for the allocator's fragments, and what NCCL an
 _AUTO_SHARE_OF_HOST = 0.5  # on a CPU, whose count leaves out the heap's fragments and the rest of the program
 _WHOLE_SHARE = 0.03  # of the budget: whole weights up to this size are not worth stage 3's work in each forward
 _STEP_SHARE = 0.8  # of the budget, for a step on the device
+_SLACK = 1.01  # on the least budget that is named, since no two runs are quite alike
 _BLIND_SHARE = 0.5  # of the room, for state that is placed with no measurement to go by
 _HOST_SHARE = 0.3  # of the host's free memory, for state that is offloaded only in case
 
@@ -61,7 +62,7 @@ class Start:
         whole = 2 * self.whole_bytes * (self.whole_bytes <= _WHOLE_SHARE * need)  # with autocast's copies, say
         if self.visit_bytes and self.room.taken + self.visit_bytes <= _STEP_SHARE * (need + whole):
             need = max(need, in_step + self.visit_bytes)
-        return math.ceil(need + whole)
+        return math.ceil(_SLACK * (need + whole))
 
 
 def room_for(model: nn.Module, plan: Plan, config: Config, device: torch.device, meet: Meet) -> Room:
