@@ -310,7 +310,7 @@ class Holdings:
         """Outside a meeting: read each weight's region into its place. `each` runs an action on the session's ranks."""
         loose = {held: piece for held, piece in values.items() if held._binding is None}
         for sharded in self.sharded:
-            own = {h: piece for h, piece in values.items() if h._binding and h._binding.engine is sharded.engine}
+            own = {h: piece for h, piece in values.items() if h._binding and h._binding.store is sharded.engine.store}
             with sharded.engine.writing(call, sharded.engine.units):
                 each(partial(self._put_shards, sharded, own))
         with plain():

@@ -59,18 +59,18 @@ def _whole(value: Any, dtype: torch.dtype | None) -> Any:
 
 def _local(binding: Binding, dtype: torch.dtype) -> Tensor:
     """All of the parameter, or of a DTensor's local tensor."""
-    engine, unit, member = binding.engine, binding.unit, binding.member
-    engine.make_readable(member, PARAMETER)
+    store, unit, member = binding.store, binding.unit, binding.member
+    store.make_readable(member, PARAMETER)
     binding.refuse_rounded_updates()
     ordinary = unit.residence is Residence.WHOLE
     exact = unit.kind.compute not in (dtype, unit.exact()[0].dtype)  # whether it takes the master weights
     if not member.numel:
-        return torch.empty(member.shape, dtype=dtype, device=engine.device.where)
+        return torch.empty(member.shape, dtype=dtype, device=store.device.where)
     if not exact and unit.residence is not Residence.SHARDED:
-        values = binding.local.detach() if ordinary else engine.read(member, PARAMETER)
+        values = binding.local.detach() if ordinary else store.read(member, PARAMETER)
         return values.to(dtype, copy=True, memory_format=torch.contiguous_format)
     subject = "member", "exact" if exact else "parameter", unit.index, member.index
-    values = engine.unsharder.read_afresh(subject, member.name).view(member.shape)
+    values = store.unsharder.read_afresh(subject, member.name).view(member.shape)
     if ordinary:
         keep_edits(values, binding.local.detach())
-    return values.to(dtype, copy=engine.device.is_host)  # a CPU's buffer belongs to the transport's pool
+    return values.to(dtype, copy=store.device.is_host)  # a CPU's buffer belongs to the transport's pool

@@ -36,8 +36,8 @@ def _is_pipelined(optimizer: Optimizer) -> bool:
 
 def _model_of(optimizer: Optimizer) -> Sharded | None:
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    engine = next((BINDINGS[id(p)].engine for p in parameters if id(p) in BINDINGS), None) if _VERDICTS else None
-    return next((sharded for sharded in _VERDICTS if sharded.engine is engine), None)
+    store = next((BINDINGS[id(p)].store for p in parameters if id(p) in BINDINGS), None) if _VERDICTS else None
+    return next((sharded for sharded in _VERDICTS if sharded.engine.store is store), None)
 
 
 def _share(optimizer: Optimizer, flags: dict[torch.device, Tensor]) -> None:

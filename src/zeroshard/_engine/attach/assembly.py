@@ -82,6 +82,7 @@ def assemble(
     with plain(), session.meeting("shard()", None, timeout, transfers=True):
         attend, mesh = functools.partial(backward.attend, session), given if isinstance(given, DeviceMesh) else None
         engine = equip(plan.layouts, config, context, group, device, bindings, attend, spread.routes)
+        bindings.backward = engine.backward
         sharded = Sharded(
             engine, config, weakref.ref(model), bindings, buffers, optimizer_scope, manager, alone, mesh, spread.outside
         )
@@ -92,7 +93,8 @@ def assemble(
             bindings.of[unit] = []
             for member in unit.members:
                 parameter = plan.parameters[member.name]
-                split, parts = spread.splits.get(id(parameter)), (member, engine, weakref.ref(lease), sharded.copies)
+                split = spread.splits.get(id(parameter))
+                parts = member, engine.store, weakref.ref(lease), sharded.copies
                 binding = Binding(parameter, *parts) if split is None else SplitBinding(split, parameter, *parts)
                 bindings.of[unit].append(binding)
                 binding.packed = id(parameter) in packed_ids
@@ -131,7 +133,7 @@ def _fill(engine: Engine, unit: Unit, plan: Plan, loaded_later: Collection[str],
     """Rank 0's values, one unit at a time."""
     given = [member for member in unit.members if member.name not in loaded_later and member.name not in unset]
     values = engine.device.allocate(unit.size, unit.kind.exact).zero_()
-    if engine.session.rank == engine.first_with(unit):
+    if engine.session.rank == engine.transfers.first_with(unit):
         for member in (member for member in given if member.numel):  # an empty one may be on the meta device
             member.in_whole(values).copy_(local_of(plan.parameters[member.name]))
     if given:
@@ -157,11 +159,11 @@ def _patch(
     @contextmanager
     def no_sync() -> Iterator[None]:
         """Backward passes inside are no meetings, so each rank may run any number. Stage 1 sends nothing for them."""
-        syncing, engine.syncing = engine.syncing, False
+        syncing, engine.backward.syncing = engine.backward.syncing, False
         try:
             yield
         finally:
-            engine.syncing = syncing
+            engine.backward.syncing = syncing
 
     patched = {module: Patch(module, sharded, lease) for module in model.modules() if module not in ignored.modules}
     MODELS.update(dict.fromkeys(patched, sharded))
@@ -185,7 +187,7 @@ def _patch(
 
     sharded.manager.attach(engine, sites)
     for site in (site for site in sites if runs(uncompiled(site.module))):
-        module, gathering = site.module, wrap_forward(engine, sharded.copies, site)
+        module, gathering = site.module, wrap_forward(engine.store, engine.backward, sharded.copies, site)
         run = sharded.manager.wrap(site, gathering, functools.partial(run_twice, module))
         run = run if run is gathering else functools.update_wrapper(run, module.forward, updated=())
         patched[module].set(site.entry, run if initialisation is None else initialisation.before(run))

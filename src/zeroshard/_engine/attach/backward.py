@@ -50,9 +50,9 @@ class _Pass:
         trainable = (binding for binding in reversed(list(BINDINGS.values())) if binding.leaf.requires_grad)
         return any(binding.accumulator and will_reach(binding.accumulator, if_returned=False) for binding in trainable)
 
-    def take(self, binding: Binding, siblings: Bindings, model: Backward, gradient: Tensor | None) -> None:
+    def take(self, binding: Binding, siblings: Bindings, gradient: Tensor | None) -> None:
         unit = binding.unit
-        _, awaited = self.awaited.get(unit) or self._enter(unit, model, siblings.of[unit])
+        _, awaited = self.awaited.get(unit) or self._enter(unit, siblings.backward, siblings.of[unit])
         if gradient is not None:
             unit.gradient.add(binding.member.index, gradient, unit.kind.reduce)
         awaited.discard(binding)
@@ -93,7 +93,7 @@ class _Pass:
             _finish(session)
 
 
-def watch(binding: Binding, bindings: Bindings, model: Backward | None = None) -> None:
+def watch(binding: Binding, bindings: Bindings) -> None:
     """Take the parameter's gradients just before autograd would put them in `.grad`, after the user's own hooks."""
     parameter = binding.parameter
     if parameter.is_floating_point() or parameter.is_complex():
@@ -101,11 +101,7 @@ def watch(binding: Binding, bindings: Bindings, model: Backward | None = None) -
         with torch.inference_mode(False), torch.enable_grad():
             binding.accumulator = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
             # Weak references, since the garbage collector cannot see a cycle that runs through autograd.
-            hook = functools.partial(
-                _capture,
-                *map(weakref.ref, (binding, bindings, model or binding.engine.backward)),
-                _unshared_use_count(),
-            )
+            hook = functools.partial(_capture, weakref.ref(binding), weakref.ref(bindings), _unshared_use_count())
         parameter.requires_grad_(trainable)
         binding.accumulator.register_prehook(hook)
 
@@ -136,17 +132,11 @@ def skip_backward(model: nn.Module) -> None:
 
 @never_compiled
 def _capture(
-    its_binding: weakref.ref[Binding],
-    its_siblings: weakref.ref[Bindings],
-    its_model: weakref.ref[Backward],
-    unshared: int,
-    gradients: Sequence[Tensor | None],
+    weak: weakref.ref[Binding], bindings: weakref.ref[Bindings], unshared: int, gradients: Sequence[Tensor | None]
 ) -> tuple[None] | None:
-    binding, siblings, model, gradient = its_binding(), its_siblings(), its_model(), gradients[0]
-    if binding is None or siblings is None or model is None:
-        return None
-    if model.lifetime.state is Life.RELEASED or not binding.leaf.requires_grad:
-        return None
+    binding, siblings, gradient = weak(), bindings(), gradients[0]
+    if binding is None or siblings is None or binding.accumulator is None or not binding.leaf.requires_grad:
+        return None  # a released model has no accumulators
     if has_accumulation_hooks(binding.parameter):
         raise UnsupportedError(
             f"{binding.member.name} has a post-accumulate-grad hook, but its gradient is not complete until backward "
@@ -164,7 +154,7 @@ def _capture(
             gradient = gradient.clone()
         if binding.place is not None:
             gradient = binding.place.share_of(gradient, binding.unit.kind.reduce)
-    _running().take(binding, siblings, model, gradient)
+    _running().take(binding, siblings, gradient)
     return (None,)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from zeroshard._engine.attach.copies import ASSIGNED, Copies
 from zeroshard._engine.device import HOST, fingerprint, plain
 from zeroshard._engine.proxy import Source, Split, SplitStandIn, StandIn, class_beside, turn_into
-from zeroshard._engine.runtime import Engine
+from zeroshard._engine.runtime import Backward, Store
 from zeroshard._engine.state import GRADIENT, PARAMETER, Field, Member, Phase, Residence, Unit, keep_edits
 from zeroshard._errors import UnsupportedError
 from zeroshard._torch_private import (
@@ -39,10 +39,9 @@ class Binding:
     packed = False  # whether it is a quantised parameter, or a part of one
 
     def __init__(
-        self, parameter: nn.Parameter, member: Member, engine: Engine, lease: weakref.ref[Lease], copies: Copies
+        self, parameter: nn.Parameter, member: Member, store: Store, lease: weakref.ref[Lease], copies: Copies
     ) -> None:
-        self.parameter, self.member, self.engine, self.unit = parameter, member, engine, engine.units[member.unit]
-        self.store = engine.store
+        self.parameter, self.member, self.store, self.unit = parameter, member, store, store.units[member.unit]
         self.users_class, self.resting_class = type(parameter), type(parameter)
         if local_of(parameter) is parameter:
             self.resting_class = class_beside(StandIn, type(parameter))
@@ -64,7 +63,7 @@ class Binding:
         self._gradient = self.source(GRADIENT, self.unit.kind.exact, self._is_shown)
 
     def source(self, field: Field, dtype: torch.dtype, is_current: Any = None) -> Source:
-        return Source(self.store, self.member, field, dtype, self.store.where, self._lease, is_current)
+        return Source(self.store, self.member, field, dtype, self.store.device.where, self._lease, is_current)
 
     def as_its_unit_rests(self) -> Tensor:
         """New contents for it: a part of the unit's buffer if that is whole, and else a stand-in."""
@@ -110,12 +109,12 @@ class Binding:
         """The writes to an ordinary parameter since it was last known to be equal on all ranks."""
         if self.memory is None:
             return 0
-        return (
-            abs(version_of(self.parameter) - self.version) + self._unseen_writes + sum(map(version_of, self._aliases))
-        )
+        edits = abs(version_of(self.parameter) - self.version) + self._unseen_writes
+        return edits + sum(map(version_of, self._aliases)) if self._aliases else edits
 
     def mark_unedited(self) -> None:
-        self.version, self._unseen_writes = version_of(self.parameter), -sum(map(version_of, self._aliases))
+        self.version = version_of(self.parameter)
+        self._unseen_writes = -sum(map(version_of, self._aliases)) if self._aliases else 0
 
     def count_writes_to(self, data: Tensor) -> None:
         with plain():
@@ -162,7 +161,7 @@ class Binding:
     def check_outline(self, new_shape: torch.Size | None = None) -> None:
         found, kind = self.local, self.unit.kind
         shape = found.shape if new_shape is None else new_shape
-        if (shape, found.dtype, found.device) != (self.member.shape, kind.compute, self.store.where):
+        if (shape, found.dtype, found.device) != (self.member.shape, kind.compute, self.store.device.where):
             raise UnsupportedError(
                 f"{self.member.name} was given another shape, dtype or device after shard(). Change it before shard()."
             )
@@ -191,6 +190,8 @@ class Bindings:
 
     `p.grad = None` cannot be hooked. So `.grad` holds a stand-in while there is anything to clear, and we look.
     """
+
+    backward: Backward  # which takes their gradients
 
     def __init__(self) -> None:
         self.of: dict[Unit, list[Binding]] = {}

@@ -13,15 +13,15 @@ from zeroshard._engine.attach import backward
 from zeroshard._engine.attach.bindings import BINDINGS
 from zeroshard._engine.attach.copies import Copies
 from zeroshard._engine.attach.unsharded import Unsharding
-from zeroshard._engine.runtime import Engine
+from zeroshard._engine.runtime import Backward, Life, Store
 from zeroshard._engine.state import Residence
 from zeroshard._plan import Site
 from zeroshard._torch_private import in_backward
 
 
-def wrap_forward(engine: Engine, copies: Copies, site: Site) -> Callable[..., Any]:
+def wrap_forward(store: Store, gradients: Backward, copies: Copies, site: Site) -> Callable[..., Any]:
     """A wrapper rather than hooks, since libraries call `forward` directly, and it can clean up after an exception."""
-    module, session, own = site.module, engine.session, vars(site.module).get(site.entry)
+    module, session, own = site.module, gradients.session, vars(site.module).get(site.entry)
     bindings = [BINDINGS[id(slot.parameter)] for slot in site.slots]
     whole = [binding for binding in bindings if binding.unit.residence is Residence.WHOLE]
     unsharding = Unsharding(site.slots) if len(whole) < len(bindings) else None
@@ -29,19 +29,19 @@ def wrap_forward(engine: Engine, copies: Copies, site: Site) -> Callable[..., An
 
     def end_pass(kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, torch.OutOfMemoryError):
-            engine.explain(error)
+            store.meetings.explain(error)
         session.end_pass(whole=error is None)
         if error is not None:  # it may have written to a gathered unit
-            engine.unsharder.empty()
+            store.unsharder.empty()
         elif not site.path and not torch.is_grad_enabled():
-            engine.unsharder.end_forward()
+            store.unsharder.end_forward()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(stack: ExitStack) -> None:
         if os.getpid() != process:  # a forked child has a copy of whole weights, but no voice among the ranks
-            return engine.check_alive(bindings[0].member) if unsharding is not None else None
-        if engine.asleep:
-            engine.check_alive()
+            return store.lifetime.check(bindings[0].member) if unsharding is not None else None
+        if store.lifetime.state is Life.ASLEEP:
+            store.lifetime.check()
         if in_backward():  # a recomputation
             backward.attend(session)
         else:
@@ -50,7 +50,7 @@ def wrap_forward(engine: Engine, copies: Copies, site: Site) -> Callable[..., An
                 stack.push(end_pass)
             if not site.path:
                 copies.refuse_writes()
-            engine.vacate(announce=torch.is_grad_enabled())
+            gradients.vacate(announce=torch.is_grad_enabled())
         for binding in whole:
             if binding.moved:
                 binding.check_outline()

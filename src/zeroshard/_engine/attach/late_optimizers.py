@@ -55,13 +55,13 @@ def adopted(optimizer: Optimizer) -> Adopted | None:
     parameters = {id(parameter): None for group in optimizer.param_groups for parameter in group["params"]}
     bindings = [BINDINGS[key] for key in parameters if key in BINDINGS]
     for sharded in dict.fromkeys(MODELS.values()):
-        if bindings and sharded.engine is bindings[0].engine:
+        if bindings and sharded.engine.store is bindings[0].store:
             return _adopt(sharded, optimizer, bindings)
         model = None if bindings else sharded.model()
         if model is not None and any(id(parameter) in parameters for parameter in model.parameters()):
             sharded.refuse_strays()
     if bindings:
-        bindings[0].engine.check_alive()
+        bindings[0].store.lifetime.check()
     return None
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from zeroshard._engine.attach.bindings import BINDINGS, Binding, Bindings
 from zeroshard._engine.device import HOST, plain
 from zeroshard._engine.proxy import StandIn
-from zeroshard._engine.runtime import Engine
+from zeroshard._engine.runtime import Store
 from zeroshard._engine.state import Elsewhere, Member, OptimizerShards, State, Unit
 from zeroshard._engine.state.optimizer import is_array, map_tensors
 from zeroshard._errors import UnsupportedError
@@ -26,14 +26,13 @@ class StateView(MutableMapping[Any, Any]):
     What the user assigns, or does to those copies, is kept whole until `commit`.
     """
 
-    def __init__(self, engine: Engine, bindings: Bindings, groups: Callable[[], Groups]) -> None:
-        self.shards = OptimizerShards(len(engine.optimizers), engine.units, pack=engine.policy.defragment)
-        engine.optimizers.append(self.shards)
+    def __init__(self, store: Store, bindings: Bindings, groups: Callable[[], Groups]) -> None:
+        self.shards = store.new_optimizer()
         self.extras: dict[Any, Any] = {}  # under keys that are no parameters
         self.hidden = False  # whether its optimizers hold an ordinary dict in its place just now
         self.assigned = False  # whether the user has set or deleted anything since `commit`
         self.users = [groups]  # of each optimizer that has it as its state
-        self._engine, self._bindings = engine, bindings
+        self._store, self._bindings = store, bindings
         self._opened: dict[Binding, State] = {}
         self._listed: set[Binding] = set()  # those that have an entry even if it is empty, as in a `defaultdict`
 
@@ -152,18 +151,18 @@ class StateView(MutableMapping[Any, Any]):
 
     def _binding(self, key: Any) -> Binding | None:
         binding = BINDINGS.get(id(key))
-        return binding if binding is not None and binding.engine is self._engine else None
+        return binding if binding is not None and binding.store is self._store else None
 
     def _fetch(self, unit: Unit, *, whole: bool) -> dict[Binding, State]:
-        self._engine.check_alive()
-        answers, parts = self._engine.fetch(self.shards, unit, whole=whole), defaultdict(list)
+        self._store.lifetime.check()
+        answers, parts = self._store.fetch(self.shards, unit, whole=whole), defaultdict(list)
         for index, _, state in sorted((piece for answer in answers for piece in answer), key=lambda piece: piece[:2]):
             parts[index].append(state)
         return {binding: _joined(binding.member, parts[i]) for i, binding in enumerate(self._bindings.of[unit])}
 
     def _shown(self, binding: Binding, key: Any, value: Any, group: dict[str, Any]) -> Any:
         if not isinstance(value, Elsewhere):
-            return _placed(key, value, group, self._engine.device.where)
+            return _placed(key, value, group, self._store.device.where)
         field = "state", self.shards.index, key, str(value.dtype).removeprefix("torch.")
 
         def is_current(stand_in: Tensor) -> bool:

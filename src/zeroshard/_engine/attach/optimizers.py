@@ -261,7 +261,7 @@ class Adopted:
             return state
         if self.scope == "model":
             return None
-        view = StateView(self.sharded.engine, self.sharded.bindings, self.groups)
+        view = StateView(self.sharded.engine.store, self.sharded.bindings, self.groups)
         weakref.finalize(view, self.sharded.dropped_states.append, view.shards.index)
         with plain():
             view.put(state)
@@ -302,7 +302,7 @@ class Adopted:
 
     def _check(self, parameter: Tensor) -> Binding:
         binding = BINDINGS.get(id(parameter))
-        if binding is None or binding.engine is not self.sharded.engine:
+        if binding is None or binding.store is not self.sharded.engine.store:
             self.sharded.engine.check_alive()
             what = (
                 f"{binding.member.name} of another model" if binding else f"a tensor of shape {list(parameter.shape)}"

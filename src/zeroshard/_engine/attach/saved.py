@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from zeroshard._engine.device import plain
 from zeroshard._engine.proxy import StandIn
-from zeroshard._engine.runtime import Engine
+from zeroshard._engine.runtime import Store
 from zeroshard._engine.state import Member, Unit
 from zeroshard._errors import UnsupportedError
 from zeroshard._plan.packed import is_wrapper
@@ -36,7 +36,7 @@ _OVERWRITTEN = "one of the variables needed for gradient computation has been mo
 
 @dataclass(slots=True)
 class _Gathered:
-    engine: Engine
+    store: Store
     unit: Unit
 
 
@@ -60,8 +60,8 @@ class _Weight:
         if version_of(self.member.counter) != self.version:
             raise RuntimeError(f"{_OVERWRITTEN}{self.member.name} was changed between forward and backward")
         if isinstance(self.base, _Gathered):
-            self.base.engine.check_alive(self.member)
-            return self.base.engine.unsharder.parameters(self.base.unit).as_strided(*self.outline)
+            self.base.store.lifetime.check(self.member)
+            return self.base.store.unsharder.parameters(self.base.unit).as_strided(*self.outline)
         weight = self.base.of.values()
         with plain():
             return torch.ops.aten._to_copy.default(weight, **self.base.options).as_strided(*self.outline)  # type: ignore[no-any-return]
@@ -79,8 +79,8 @@ class _SplitWeight:
 _BASES: dict[int | None, _Gathered | _Cast] = {}  # by the number of a storage, while that lives
 
 
-def register(flat: Tensor, engine: Engine, unit: Unit) -> None:
-    _note(flat, _Gathered(engine, unit))
+def register(flat: Tensor, store: Store, unit: Unit) -> None:
+    _note(flat, _Gathered(store, unit))
 
 
 def _note(tensor: Tensor, base: _Gathered | _Cast) -> None:

@@ -46,14 +46,14 @@ class SplitBinding(Binding):
         """Ranks with other experts get one number, which covers them all."""
         number = super().digest()
         for dim in sorted(self.place.inside.intersection(self.place.partners)):
-            numbers = torch.tensor(number, device=self.engine.device.where)
+            numbers = torch.tensor(number, device=self.store.device.where)
             dist.all_reduce(numbers, group=self.place.partners[dim].group)
             number = int(numbers)
         return number
 
     def exact_copy(self, device: torch.device = HOST) -> Tensor:
         """All its partners must ask."""
-        return self.place.whole(self.exact_local(self.engine.device.where), self.member.name).to(device)
+        return self.place.whole(self.exact_local(self.store.device.where), self.member.name).to(device)
 
 
 @functools.cache

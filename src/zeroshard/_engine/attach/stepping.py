@@ -53,8 +53,9 @@ def step_meeting(
     units = list(dict.fromkeys(binding.unit for binding in bindings))
     for unit in units:
         sharded.bindings.notice(unit)
+    absent = [i for i, binding in enumerate(bindings) if binding.member.index not in binding.unit.gradient.present]
     note = {
-        "present": f"{mask_of(i for i, b in enumerate(bindings) if b.member.index in b.unit.gradient.present):x}",
+        "present": f"{((1 << len(bindings)) - 1) ^ mask_of(absent):x}",
         "edited": [i for i, binding in enumerate(bindings) if binding.edits],
         "assigned": any(view.assigned for view in views),
         "doubts": sharded.doubts,

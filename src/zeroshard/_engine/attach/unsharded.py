@@ -102,7 +102,7 @@ class Unsharding:
         for slot, (_, _, binding) in zip(slots, self._slots, strict=True):
             binding.apart |= not _is_stock_layer(slot.module)
         self._first = self._slots[0][2]
-        self._first.engine.unsharder.used_together({binding.unit for _, _, binding in self._slots})
+        self._first.store.unsharder.used_together({binding.unit for _, _, binding in self._slots})
         # A quantised parameter stays a stand-in, and a DTensor only gets another local tensor.
         self._packed = list(dict.fromkeys(binding.unit for _, _, binding in self._slots if binding.packed))
         self._split = list(dict.fromkeys(binding for _, _, binding in self._slots if binding.place is not None))
@@ -116,15 +116,15 @@ class Unsharding:
             # A slot may hold `functional_call`'s tensor, and a site further out may have seen to the parameter.
             if table.get(name) is binding.parameter is binding.leaf and binding.unit.residence is not Residence.WHOLE:
                 units.setdefault(binding.unit, {})[binding] = None
-        engine, entered, passing = self._first.engine, list[Binding](), False
-        engine.check_alive(self._first.member)
+        store, entered, passing = self._first.store, list[Binding](), False
+        store.lifetime.check(self._first.member)
         try:
             for unit, bindings in units.items():
-                flat = engine.unsharder.parameters(unit)
+                flat = store.unsharder.parameters(unit)
                 if unit.residence is Residence.SHARDED:
-                    _refresh_kept_views(unit, flat, engine.session.meetings)
-                    if passing := engine.policy.reshard_after_forward:
-                        saved.register(flat, engine, unit)
+                    _refresh_kept_views(unit, flat, store.version)
+                    if passing := store.policy.reshard_after_forward:
+                        saved.register(flat, store, unit)
                 linked = not torch.is_inference_mode_enabled()
                 with plain(), unit.gradient.lock:
                     entered += bindings
@@ -136,7 +136,7 @@ class Unsharding:
                         set_local(binding.parameter, binding.member.counted(binding.member.in_whole(flat)))
             counters = [binding.member.counter for binding in entered] + [binding.parameter for binding in split]
             versions = list(map(version_of, counters))
-            with saved.without_weights(next(iter(units)) if passing else None, engine.device.where):
+            with saved.without_weights(next(iter(units)) if passing else None, store.device.where):
                 yield
         finally:
             for unit, bindings in units.items():
@@ -146,7 +146,7 @@ class Unsharding:
                 set_local(binding.parameter, binding.local)
         for binding, counter, version in zip(entered + split, counters, versions, strict=True):
             if version_of(counter) != version:
-                engine.unsharder.empty()
+                store.unsharder.empty()
                 raise UnsupportedError(f"{binding.member.name} {_WRITE_IN_FORWARD}")
 
 

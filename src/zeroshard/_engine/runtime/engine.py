@@ -34,9 +34,6 @@ class Engine:
         self.backward = Backward(self.session, lifetime, units, transfers, meetings, unsharder, reductions, surface)
         self.meeting, self.writing, self.await_updates = meetings.meeting, meetings.writing, meetings.await_updates
         self.check_alive, self.vacate, self.broadcast = lifetime.check, self.backward.vacate, self.store.broadcast
-        # TRANSITION
-        self.read, self.make_readable, self.fetch = self.store.read, self.store.make_readable, self.store.fetch
-        self.first_with = transfers.first_with
 
     @property
     def released(self) -> bool:
@@ -50,7 +47,6 @@ class Engine:
     def asleep(self, asleep: bool) -> None:
         self.lifetime.state = Life.ASLEEP if asleep else Life.AWAKE
 
-    syncing = property(lambda self: self.backward.syncing, lambda self, on: setattr(self.backward, "syncing", on))
     explain = property(lambda self: self.meetings.explain, lambda self, how: setattr(self.meetings, "explain", how))
 
     def release_idle(self) -> int:

@@ -34,9 +34,18 @@ class Store:
         side: SidePath,
     ) -> None:
         self.units, self.optimizers, self.lifetime, self.meetings = units, optimizers, lifetime, meetings
-        self._transfers, self._unsharder, self._stepper, self._side = transfers, unsharder, stepper, side
-        self._session, self.where = transfers.context.session, transfers.device.where
+        self._transfers, self.unsharder, self._stepper, self._side = transfers, unsharder, stepper, side
+        self._session, self.device, self.policy = transfers.context.session, transfers.device, transfers.policy
         self.names, self.shard_group = self._session.names, transfers.routes[0].peers.ranks
+
+    @property
+    def version(self) -> int:
+        """No value changes while this stays the same."""
+        return self._session.meetings
+
+    def new_optimizer(self) -> OptimizerShards:
+        self.optimizers.append(OptimizerShards(len(self.optimizers), self.units, pack=self.policy.defragment))
+        return self.optimizers[-1]
 
     def writing(
         self, call: str, units: Sequence[Unit], note: Any = None, *, brief: bool = False
@@ -77,14 +86,14 @@ class Store:
         """The whole tensor, which may share memory with the engine. Any rank may ask, alone."""
         unit = self.units[member.unit]
         if field == PARAMETER:
-            flat = self._unsharder.parameters(unit)
+            flat = self.unsharder.parameters(unit)
         elif field == GRADIENT and unit.gradient.is_zero(member):
-            return torch.zeros(member.shape, dtype=unit.kind.exact, device=self.where)
+            return torch.zeros(member.shape, dtype=unit.kind.exact, device=self.device.where)
         elif field[0] == "state":
-            flat = self._unsharder.read((*field, unit.index, member.index), f"the {field[2]} of {member.name}")
+            flat = self.unsharder.read((*field, unit.index, member.index), f"the {field[2]} of {member.name}")
             return flat.view(member.shape)
         else:
-            flat = self._unsharder.read((*field, unit.index), f"the {field[0]} of {unit.description}")
+            flat = self.unsharder.read((*field, unit.index), f"the {field[0]} of {unit.description}")
         with plain():
             return member.in_whole(flat)
 
@@ -97,9 +106,9 @@ class Store:
             return None
         names, asked = listed(m for m in members if field == PARAMETER or not units[m.unit].gradient.is_zero(m))
         if not asked:
-            return torch.zeros(len(members), device=self.where)
+            return torch.zeros(len(members), device=self.device.where)
         patience = GRACE_SECS if len(members) > 1 and field == GRADIENT else None
-        parts = self._unsharder.read(("norms", field[0], order, names), f"the norm of {members[0].name}", patience)
+        parts = self.unsharder.read(("norms", field[0], order, names), f"the norm of {members[0].name}", patience)
         with plain():
             norms: Tensor = torch.linalg.vector_norm(parts.view(-1, len(asked)), order, dim=0)
             if asked == members:
@@ -124,7 +133,7 @@ class Store:
     @contextmanager
     def editing(self, parts: list[Tensor], field: Field, tier: Tier) -> Iterator[list[Tensor]]:
         """Inside `writing`: what an elementwise operator should write to in place of these parts."""
-        pinned = (field == GRADIENT or self._transfers.policy.step_on_device) and tier.offloaded and not tier.paged
+        pinned = (field == GRADIENT or self.policy.step_on_device) and tier.offloaded and not tier.paged
         staging = self._stepper.through_device(parts) if pinned else nullcontext(parts)
         with tier.using(*parts, write=True), staging as own:
             yield own
