@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import agreement, cpu, emulated, gpu, growth, meshes, post_training, report
+from benchmarks import agreement, budget, cpu, emulated, gpu, growth, meshes, post_training, report
 from benchmarks.job import JobError
 from benchmarks.results import Figure, Result, Row
 from benchmarks.workloads import Options
@@ -41,6 +41,7 @@ MODELLED = {
     "device": Benchmark(emulated.device, 2, 1),
     "launches": Benchmark(emulated.launches, 20, 12),
     "offload": Benchmark(emulated.offload, 2, 1),
+    "budget": Benchmark(budget.budget, 2, 1),
     "shard-size": Benchmark(emulated.shard_size, 2, 1),
     "whole-tensors": Benchmark(emulated.whole_tensors, 1, 1),
     "tensor-parallel-device": Benchmark(meshes.tensor_parallel_device, 2, 1),

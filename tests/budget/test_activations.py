@@ -5,8 +5,8 @@ from torch import nn
 from tests import emulator
 from tests.budget.runs import SETUP, assert_same_bits, trains
 from tests.logs import warnings_logged
-from tests.memory.measure import device_growth
-from tests.models import Block, Net, loss_of
+from tests.memory.measure import device_growth, drop_old_models
+from tests.models import WIDTH, Block, Net, loss_of
 from tests.reference import compare, full, run
 
 OFFLOADED = {"activation_offloading": True}
@@ -114,6 +114,9 @@ def overwrites_a_saved_tensor(job):
     model.blocks[0] = Overwrites()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss_of(job.prepare(model)[0], job).backward()
+    del model
+    drop_old_models()  # while activations are on their way back, which must not race with what follows
+    torch.ones(4, WIDTH, device="emu")
 
 
 def test_a_write_to_an_offloaded_tensor_is_still_an_error(ranks):

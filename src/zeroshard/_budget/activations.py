@@ -69,6 +69,7 @@ class Offloader:
         self._reached: _Segment | None = None
         self._present: list[_Segment] = []  # those that are on their way out, or that backward has brought back
         self._shared: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        weakref.finalize(self, _abandon, self._present).atexit = False
 
     def begin(self, place: int) -> None:
         """Forward has come to this place."""
@@ -80,7 +81,7 @@ class Offloader:
                     assert stretch.on_device is not None
                     stretch.on_host = self._device.staging(len(stretch.on_device), torch.uint8)
                 ended.work = self._copy(Stream.REDUCE, stretches, to_host=True)
-            self._present = [ended]
+            self._present[:] = [ended]
         self._open = _Segment(place, place <= self.last_leaving, ended and weakref.ref(ended))
 
     @never_compiled
@@ -127,7 +128,7 @@ class Offloader:
                         assert stretch.on_host is not None
                         stretch.on_device = torch.empty_like(stretch.on_host, device=self._device.where)
                     each.work = self._copy(Stream.GATHER, away, to_host=False)
-        self._present = wanted
+        self._present[:] = wanted
         self._finish(segment)
 
     def _keep_only(self, wanted: list[_Segment]) -> None:
@@ -139,7 +140,7 @@ class Offloader:
                     # Whatever else holds it, as the model holds a mask, would make a further copy useless.
                     if (storage := stretch.storage()) is not None:
                         self._shared.add(storage)
-        self._present = []
+        self._present.clear()
 
     def _finish(self, segment: _Segment) -> None:
         self._device.wait(segment.work)
@@ -152,6 +153,13 @@ class Offloader:
         work = self._device.launch(stream, "a copy of activations", job, *here)  # type: ignore[arg-type]
         work.cause = Cause.OFFLOAD
         return work
+
+
+def _abandon(segments: list[_Segment]) -> None:
+    """The model has gone in the middle of a pass. Memory must not be used again while a copy still works on it."""
+    for work in (segment.work for segment in segments):
+        if work.origin is not None:
+            work.origin.wait_event(work.event)
 
 
 def require_version(tensor: Tensor, version: int) -> Tensor:
