@@ -109,6 +109,24 @@ def test_a_setting_turns_it_off(ranks):
     assert few >= 2 and many >= 9
 
 
+def compiled(job):
+    torch.compiler.reset()
+    model, graphs = Writer(), []
+    for block in model.blocks:
+        block.up.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    model.blocks[0].forward = torch.compile(model.blocks[0].forward, backend=lambda g, _: graphs.append(g) or g)
+    model, _ = job.prepare(model)
+    tokens, count = model.generate(prompt(job), 4), len(graphs)
+    assert not job.sharded or traffic(model, lambda: model.generate(tokens[:, :1].clone(), 6)) < 1.02
+    assert count == len(graphs) > 0
+    return tokens
+
+
+@pytest.mark.full
+def test_compiled_code_is_compiled_once_and_gathers_once(ranks):
+    compare(ranks, compiled, CPU)
+
+
 def changed_midway(job):
     model, optimizer = job.prepare(Writer())
 

@@ -78,6 +78,7 @@ def hand_off(job, model, kind, folder, base):
     zeroshard.wake(model)
 
 
+@torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels
 def rounds(job, kind, folder):
     drop_old_models()
     base = allocated() if job.device.type != "cpu" else None
@@ -98,7 +99,7 @@ def rounds(job, kind, folder):
             hand_off(job, model, kind, folder if number else None, base)
     if job.settings.get("transport") == "network" or (base is not None and kind != "budget"):
         few, many = (traffic(model, lambda n=n: model.generate(quantised.data(0, 0), n)) for n in (1, 4))
-        assert few == many
+        assert many <= few  # the first may prefetch a unit that only training uses
     state = plain_parts(model.state_dict())
     dist.barrier(devices.host_group())
     return results, state

@@ -79,6 +79,19 @@ def test_it_takes_no_more_memory_than_a_unit(ranks, readers, settings):
     run(ranks, extra_memory, EMU, readers, **settings)
 
 
+def without_values(job):
+    with torch.device("meta"):
+        model = Net()
+    job.shard(model, device=job.device)
+    for call in (zeroshard.stream_weights, zeroshard.sleep):
+        with pytest.raises(zeroshard.ZeroShardError, match="meta device"):
+            call(model)
+
+
+def test_a_model_that_has_no_values_yet_is_refused(ranks):
+    run(ranks, without_values, {"ranks": 2, "stage": 3})
+
+
 def test_mistakes_are_named_at_the_call():
     with pytest.raises(zeroshard.ConfigError, match="has not been through shard"):
         zeroshard.stream_weights(Net())

@@ -78,6 +78,7 @@ def _as_a_new_process():
         mock.patch.dict(os.environ, variables | dict.fromkeys(offline, "1")),
         mock.patch.multiple(huggingface_hub.constants, **offline),
         mock.patch.object(Request, "enabled", None),
+        torch.compiler.set_stance("force_eager"),  # bitsandbytes would compile its kernels
     ):
         try:
             yield

@@ -248,6 +248,8 @@ class Unsharder:
         own, tier = self._offers.own(subject)
 
         def job() -> None:
+            if (own.dtype, own.device) == (buffer.dtype, buffer.device) and not tier.offloaded:
+                return transport.gather_from(cuts, buffer, own)
             target = buffer[cuts[transport.peers.rank] : cuts[transport.peers.rank + 1]]
             with self._transfers.device.waits.copying(Cause.GATHERS, tier.offloaded), tier.using(own, write=False):
                 self._with_room(functools.partial(_copy, target, own))
