@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -118,7 +119,7 @@ def initialises(settings, order):
     assert_same(initialised(model, dist.get_rank()), reference())
 
 
-@sampled(SETUPS, count=2, order=["optimizer-first", "to-empty", "by-hand"])
+@sampled(SETUPS, order=["optimizer-first", "to-empty", "by-hand"])
 def test_the_weights_are_those_of_one_process_with_the_first_ranks_seed(ranks, order, setup):
     run(ranks, setup, initialises, order)
 
@@ -169,7 +170,13 @@ def is_loaded(settings, way, folder):
     model, expected = on_meta(), reference()
     _, optimizer = zeroshard.shard(model, torch.optim.SGD(model.parameters(), 0.01), **settings)
     zeroshard.load(folder, expected)
-    zeroshard.load(folder, model) if way == "checkpoint" else model.load_state_dict(expected.state_dict())
+    if way == "dcp":
+        with pytest.raises(dcp.CheckpointException, match="never initialised"):
+            dcp.save(zeroshard.sharded_state_dict(model), checkpoint_id=folder / "dcp")
+        dcp.save({"model": expected.state_dict()}, checkpoint_id=folder / "dcp")
+        dcp.load(zeroshard.sharded_state_dict(model), checkpoint_id=folder / "dcp")
+    else:
+        zeroshard.load(folder, model) if way == "checkpoint" else model.load_state_dict(expected.state_dict())
     with pytest.raises(UnsupportedError, match="in part: positions, best"):
         model(tokens())
     model.positions, model.best = expected.positions, expected.best
@@ -177,7 +184,7 @@ def is_loaded(settings, way, folder):
     assert_trains_alike(model, optimizer, expected, settings)
 
 
-@sampled(SETUPS, way=["checkpoint", "state-dict"])
+@sampled(SETUPS, every=2, way=["checkpoint", "dcp", "state-dict"])
 def test_it_can_be_loaded_instead(ranks, way, setup, tmp_path):
     zeroshard.save(tmp_path, reference())
     run(ranks, setup, is_loaded, way, tmp_path)
@@ -250,13 +257,38 @@ def test_what_is_ignored_gets_memory_too(ranks, setup):
     run(ranks, setup, with_ignored)
 
 
+def with_other_features(settings, feature):
+    model, expected = on_meta(), reference()
+    for block in model.blocks if feature == "compiled" else ():
+        block.compile(fullgraph=True, backend="aot_eager")
+    zeroshard.shard(model, **settings, **{"memory_budget": "1GiB"} if feature == "budget" else {})
+    optimizers = [torch.optim.Adagrad(each.parameters(), eps=1e-3) for each in (model, expected)]
+    running = torch.compile(model, backend="aot_eager") if feature == "compiled-whole" else model
+    initialised(running)
+    for each, optimizer in zip((running, expected), optimizers, strict=True):
+        each(tokens()).backward()
+        optimizer.step()
+    assert_same(model, expected, 1e-5)
+    torch.compiler.reset()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("feature", ["compiled", "compiled-whole", "budget"])
+def test_it_combines_with_compiling_a_budget_and_an_optimizer_that_starts_with_state(ranks, feature):
+    run(
+        ranks, {"device": "emu" if feature == "budget" else "cpu", "ranks": 2, "stage": 3}, with_other_features, feature
+    )
+
+
 def of_transformers(settings):
     import transformers
 
     sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(vocab_size=11, tie_word_embeddings=True, pad_token_id=0, **sizes)
     model, _ = zeroshard.shard(on_meta(transformers.LlamaForCausalLM, config), **settings)
-    expected = initialised(on_meta(transformers.LlamaForCausalLM, config).to_empty(device=devices.current()))
+    expected = on_meta(transformers.LlamaForCausalLM, config).to_empty(device=devices.current())
+    expected.tie_weights()  # unsharded, `to_empty` has untied them
+    initialised(expected)
     initialised(model, dist.get_rank())
     assert_same(model, expected)
     torch.testing.assert_close(model(tokens()[None]).logits, expected(tokens()[None]).logits)
@@ -268,12 +300,9 @@ def test_a_model_of_transformers_initialises_itself(ranks, setup):
     run(ranks, setup, of_transformers)
 
 
-LAYER_BYTES, LAYERS = 4 * 512 * 513, 24
-
-
-def growth_while_initialising():
+def growth_while_initialising(layers):
     with device_growth() as device:
-        model = on_meta(lambda: nn.Sequential(*(nn.Linear(512, 512) for _ in range(LAYERS))))
+        model = on_meta(lambda: nn.Sequential(*(nn.Linear(512, 512) for _ in range(layers))))
         zeroshard.shard(model, stage=3, units=nn.Linear)
         for layer in model.to_empty(device=devices.current()):
             layer.reset_parameters()
@@ -283,5 +312,6 @@ def growth_while_initialising():
 
 
 @pytest.mark.full
-def test_no_rank_holds_more_than_its_shard_and_a_few_tensors(ranks):
-    assert max(ranks(2, "emu").run(growth_while_initialising)) <= (LAYERS / 2 + 4) * LAYER_BYTES
+def test_each_further_layer_costs_a_rank_only_its_shard(ranks):
+    few, many = (max(ranks(2, "emu").run(growth_while_initialising, layers)) for layers in (4, 20))
+    assert many - few <= 16.2 * (4 * 512 * 513) / 2

@@ -6,6 +6,7 @@ once all has been read.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -90,6 +91,7 @@ class _Model(_Live):
             with held.piece().lend() as values:
                 for name in held.names:  # a tied weight is saved under each name, and loaded from the first
                     state[name] = _Piece.of(held, values, writes=division.writes(held), reads=name == held.name)
+                    state[name].before_saving = holdings.require_values
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -262,6 +264,7 @@ class _Piece(Tensor):
 
     values: Tensor  # type: ignore[assignment]
     loaded: Tensor | None  # in host memory, once `dcp.load` has read into it
+    before_saving: Callable[[], None] = staticmethod(lambda: None)
     _boxes: dict[tuple[int, ...], tuple[Box, int]]  # by their offsets, each with its start in the piece
     _writes: bool
     _reads: bool
@@ -292,6 +295,7 @@ class _Piece(Tensor):
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
         from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+        self.before_saving()
         items = []
         for box, _ in self._boxes.values() if self._writes else ():
             chunk = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))

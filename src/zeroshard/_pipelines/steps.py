@@ -28,12 +28,12 @@ class _Step:
         self.divisors: list[tuple[nn.Module, int]] = []
 
     def hold(self, engine: Engine) -> None:
-        self.was_syncing.setdefault(engine, engine.syncing)
-        engine.syncing = False
+        self.was_syncing.setdefault(engine, engine.backward.syncing)
+        engine.backward.syncing = False
 
     def release(self) -> None:
         for engine, syncing in self.was_syncing.items():
-            engine.syncing = syncing
+            engine.backward.syncing = syncing
 
     def finish(self) -> None:
         _finalize([engine for engine, syncing in self.was_syncing.items() if syncing or self.divisors])

@@ -17,7 +17,6 @@ from zeroshard._engine.attach.bindings import Binding
 from zeroshard._engine.device import fingerprint, plain
 from zeroshard._engine.proxy import Source, StandIn
 from zeroshard._engine.proxy.standin import ALIASES
-from zeroshard._engine.runtime import Engine
 from zeroshard._engine.state import PARAMETER, Residence
 from zeroshard._errors import UnsupportedError
 from zeroshard._torch_private import local_of, tree_map_only, written_arguments
@@ -55,17 +54,17 @@ def refuse_unset(names: list[str]) -> NoReturn:
     )
 
 
-def exact_values(engine: Engine, binding: Binding) -> Tensor:
+def exact_values(binding: Binding) -> Tensor:
     """Only for reading. Of a DTensor, this rank's box. Any rank may ask, alone."""
-    unit, member = binding.unit, binding.member
-    engine.make_readable(member, PARAMETER)
+    store, unit, member = binding.store, binding.unit, binding.member
+    store.make_readable(member, PARAMETER)
     with plain():
         if not member.numel:
             found = member.counter
         elif unit.residence is not Residence.SHARDED and unit.exact()[0].dtype == unit.whole.dtype:
             found = member.in_whole(unit.whole)
         else:
-            found = engine.unsharder.read(("member", "exact", unit.index, member.index), member.name)
+            found = store.unsharder.read(("member", "exact", unit.index, member.index), member.name)
         return found.view(member.shape).to(unit.kind.exact)
 
 
@@ -74,16 +73,15 @@ class _Target:
     """A whole parameter, or this rank's box of a DTensor."""
 
     binding: Binding
-    engine: Engine
     partners: list[dist.ProcessGroup]  # the dimensions outside the data-parallel ranks
     is_box: bool
 
     def read(self) -> Tensor:
-        values, place = exact_values(self.engine, self.binding), self.binding.place
+        values, place = exact_values(self.binding), self.binding.place
         return values if place is None or self.is_box else place.whole(values, self.binding.member.name)
 
     def write(self, values: Tensor) -> None:
-        engine, unit, member, place = self.engine, self.binding.unit, self.binding.member, self.binding.place
+        store, unit, member, place = self.binding.store, self.binding.unit, self.binding.member, self.binding.place
         call, flat = f"the initialisation of {member.name}", values.view(-1)
         with plain():
             for partners in place.outside if place is not None and not self.is_box else ():
@@ -91,9 +89,9 @@ class _Target:
             for group in () if self.is_box or not flat.numel() else self.partners:
                 dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
             digest = int(fingerprint(flat)) if flat.numel() else 0
-        with engine.writing(call, [unit], digest) as meeting:
+        with store.writing(call, [unit], digest) as meeting:
             if any(other != digest for other in meeting.notes):
-                engine.broadcast(flat, member.name, unit if self.is_box else None)
+                store.broadcast(flat, member.name, unit if self.is_box else None)
             with unit.editing() as exact:
                 member.in_shard(exact).copy_(member.part_of(values if place is None else place.cut(values)))
 
@@ -140,9 +138,9 @@ class SplitBlank(DTensor):
         return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), _dispatch(op, args, kwargs))
 
 
-def blank_for(binding: Binding, engine: Engine, partners: list[dist.ProcessGroup]) -> Tensor:
+def blank_for(binding: Binding, partners: list[dist.ProcessGroup]) -> Tensor:
     """New contents for the parameter."""
-    blank = _blank(_Target(binding, engine, partners, is_box=binding.place is not None))
+    blank = _blank(_Target(binding, partners, is_box=binding.place is not None))
     return blank if binding.place is None else binding.place.around(blank, SplitBlank)
 
 

@@ -105,7 +105,7 @@ class Initialisation:
         with plain():
             meshes.equalize(list(buffers), self._sharded.partners, engine.device.where)
         with engine.meeting(_CALL, buffers.signature()) as meeting:
-            buffers.follow_rank_0(meeting.notes, engine.broadcast)
+            buffers.follow_rank_0(meeting.notes, engine.store.broadcast)
 
     def _open(self) -> None:
         with plain():
@@ -121,7 +121,7 @@ class Initialisation:
     def _blank(self, binding: Binding) -> Iterator[None]:
         resting_class, accumulator = binding.resting_class, binding.accumulator
         binding.resting_class = SplitBlank if binding.place else class_beside(Blank, binding.users_class)
-        contents = binding.become(blank_for(binding, self._engine, self._sharded.partners))
+        contents = binding.become(blank_for(binding, self._sharded.partners))
         backward.watch(binding, self._sharded.bindings)
         yield
         with plain():
@@ -138,7 +138,7 @@ class Initialisation:
 
     def _unset_among(self, bindings: Iterable[Binding]) -> Iterator[str]:
         for binding in (binding for binding in bindings if binding in self._unchecked):
-            if _is_unset(exact_values(self._engine, binding), binding.parameter):
+            if _is_unset(exact_values(binding), binding.parameter):
                 yield binding.member.name
             else:
                 del self._unchecked[binding]

@@ -60,7 +60,11 @@ class Patch:
 
     def _rounded_bindings(self) -> dict[str, Binding]:
         """Under `precision` a copy of the module gets their exact values, since it has none of the casts."""
-        return {name: b for name, b in self._bindings().items() if b.unit.kind.exact != b.unit.kind.compute}
+        blank = self._is_being_initialised()
+        return {name: b for name, b in self._bindings().items() if blank or b.unit.kind.exact != b.unit.kind.compute}
+
+    def _is_being_initialised(self) -> bool:
+        return self._sharded.initialisation is not None and self._sharded.initialisation.pending
 
     def _save_whole(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         earlier = len(destination)
@@ -88,7 +92,7 @@ class Patch:
         for name, binding in self._bindings().items():
             values = state.get(prefix + name)
             if binding.place is not None and isinstance(values, Tensor) and values.shape == binding.shape:
-                local = binding.place.cut(values.detach()).to(binding.engine.device.where).contiguous()
+                local = binding.place.cut(values.detach()).to(binding.store.device.where).contiguous()
                 state[prefix + name] = binding.place.around(local)
         self._load(state, prefix, {**metadata, "assign_to_params_buffers": False}, *rest)
         for name, binding in self._bindings().items():
@@ -99,7 +103,8 @@ class Patch:
                     binding.mark_unedited()
                 if unit.residence is Residence.WHOLE and unit.exact()[0].dtype != unit.kind.compute:
                     part = member.part_of(local_of(values).detach()).clone()
-                    with binding.engine.meeting(f"load_state_dict(), at {member.name}"), unit.editing() as exact:
+                    call = f"load_state_dict(), at {member.name}"
+                    with binding.store.meetings.meeting(call), unit.editing() as exact:
                         member.in_shard(exact).copy_(part)
 
     def _check_assignment(self, binding: Binding, values: object) -> None:
@@ -134,10 +139,9 @@ class Patch:
         def spare_ours(tensor: Tensor) -> Tensor:
             if isinstance(tensor, StandIn) or id(tensor) in BINDINGS:
                 return tensor
-            converted, initialisation = convert(tensor), self._sharded.initialisation
+            converted = convert(tensor)
             # `to_empty()` would wipe out what shows that a buffer has no values yet.
-            emptied = initialisation is not None and initialisation.pending and _is_like(converted, tensor)
-            return tensor if emptied else converted
+            return tensor if self._is_being_initialised() and _is_like(converted, tensor) else converted
 
         # PyTorch would swap a DTensor or another wrapper for a new one, even where nothing changes.
         table = own_parameters(self._module)
@@ -210,7 +214,7 @@ def _for_pickle(binding: Binding) -> Tensor:
 
 
 def _exact_parameter(binding: Binding) -> nn.Parameter:
-    values, place = binding.exact_local(binding.engine.device.where), binding.place
+    values, place = binding.exact_local(binding.store.device.where), binding.place
     if place is not None:
         return nn.Parameter(place.around(values), binding.parameter.requires_grad)
     return as_parameter(values, binding.parameter)
