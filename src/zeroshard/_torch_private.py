@@ -628,3 +628,8 @@ def hooked_by(attribute: str) -> str | None:
     """If an optimizer's attribute is a table of hooks: the method that runs them, such as "step"."""
     match = re.fullmatch(r"_optimizer_(\w+)_(?:pre|post)_hooks", attribute)
     return match and match[1]
+
+
+def root_of(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one was sliced from, or itself. Its other dimensions lead to the rest of the model."""
+    return mesh._get_root_mesh()
