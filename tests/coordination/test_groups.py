@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -9,7 +10,7 @@ from tests.coordination.table import Table
 from tests.coordination.test_rounds import SETTLING, Stack, rounds_of
 from tests.models import WIDTH, Block
 from tests.reference import compare, run, sampled
-from zeroshard._engine.schedule import Ask
+from zeroshard._engine.schedule import Ask, Request
 
 LINKS = [{"transport": "network"}, {"device": "emu"}]
 SETUPS = [{"ranks": 4, "stage": stage, **link} for stage in (2, 3) for link in LINKS]
@@ -89,6 +90,23 @@ def test_the_ranks_leave_a_steady_stretch_in_rarer_ways(ranks, setup, oddity):
 @sampled(SETUPS, count=1, oddity=["skip", "across", "one skips"])
 def test_a_group_or_one_of_its_ranks_leaves_a_steady_stretch(ranks, setup, oddity):
     compare(ranks, leaves_the_record, setup, oddity)
+
+
+@pytest.mark.parametrize(
+    ("counts", "grouped"),
+    [
+        ([{"3+": 2, "f": 9}, {"3+": 2, "f": 9}, {"c+": 1, "f": 9}, {"c+": 1, "f": 9}], True),
+        ([{"3": 2, "5": 1}, {"3": 2, "a": 1}, {"c": 2, "5": 1}, {"c": 2, "a": 1}], True),
+        ([{"3": 2, "5": 3}, {"3": 2}, {"c": 2, "5": 3}, {"c": 2}], False),
+        ([{"3": 1}, {"3": 1}, {}, {}], False),
+        ([{"f": 1}] * 4, False),
+    ],
+)
+def test_the_ranks_are_grouped_only_if_their_busiest_groups_divide_them(counts, grouped):
+    table = Table(4)
+    for rank, own in enumerate(counts):
+        responses = table.tell(rank, request=vars(Request(Ask.MEET, ["step"], "in step", counts=own)))
+    assert [response.grouped for response in responses] == [grouped]
 
 
 def test_a_mark_is_skipped_only_by_the_whole_group():

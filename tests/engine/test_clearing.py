@@ -1,4 +1,5 @@
 import time
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -6,6 +7,7 @@ import torch.distributed as dist
 from tests.models import Net, loss_of, train
 from tests.reference import compare, run
 from zeroshard import RankError
+from zeroshard._engine.runtime.side import SidePath
 
 
 def _discard_uneven_passes(job, barrier):
@@ -31,6 +33,21 @@ def test_uneven_passes_are_discarded_rightly_or_refused(ranks, stage):
     setup = {"ranks": 2, "stage": stage}
     compare(ranks, _discard_uneven_passes, setup, True)
     assert all("dist.barrier()" in text for text in run(ranks, _refused, setup, _discard_uneven_passes, False))
+
+
+def _discard_with_a_slow_owner(job):
+    receive = SidePath.serve_reduce
+
+    def slowly(*args):
+        yield from receive(*args)
+        time.sleep(0.05 * (job.rank == 0))
+
+    with mock.patch.object(SidePath, "serve_reduce", slowly):
+        return _discard_uneven_passes(job, barrier=True)
+
+
+def test_a_barrier_is_enough_however_late_an_owner_adds_what_it_has_received(ranks):
+    compare(ranks, _discard_with_a_slow_owner, {"ranks": 2, "stage": 2})
 
 
 def _clear_late(job):

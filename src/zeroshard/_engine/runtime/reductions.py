@@ -18,7 +18,7 @@ from zeroshard._errors import RankError
 from zeroshard._torch_private import foreach_zero, label
 
 # One large reduction keeps the link busy by itself, and each further one would hold a buffer of its size.
-IN_FLIGHT_BYTES = 1 << 25
+IN_FLIGHT_BYTES = 1 << 24
 
 Usage = dict[str, Any]  # for each unit that is not final: the mask of the members used, and `Gradient.discarded`
 
