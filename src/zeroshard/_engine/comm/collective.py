@@ -15,7 +15,7 @@ from zeroshard._torch_private import backend_of
 # PyTorch 2.13 renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_NATIVE = (torch.float32, torch.bfloat16, torch.float16)  # every backend has these
+_NATIVE = (torch.float32, torch.bfloat16, torch.float16)  # others travel as bytes, since NCCL lacks some
 
 
 class CollectiveTransport(Transport):
@@ -30,13 +30,11 @@ class CollectiveTransport(Transport):
         self._is_gloo = backend_of(group, device.where).name() == "gloo"
 
     def gather(self, cuts: Sequence[int], buffer: Tensor) -> None:
-        rank, data = self.peers.rank, buffer.view(torch.uint8)  # NCCL lacks some dtypes, such as int16
-        own = data[cuts[rank] * buffer.itemsize : cuts[rank + 1] * buffer.itemsize]
-        self.bytes_sent += own.nbytes * (self.peers.size - 1)
         if _equal(cuts):
-            _all_gather(data, own, self._group)
-            return
-        parts = ranges(data, [cut * buffer.itemsize for cut in cuts])
+            return self.gather_from(cuts, buffer, buffer[cuts[self.peers.rank] : cuts[self.peers.rank + 1]])
+        parts = ranges(buffer.view(torch.uint8), [cut * buffer.itemsize for cut in cuts])
+        own = parts[self.peers.rank]
+        self.bytes_sent += own.nbytes * (self.peers.size - 1)
         if not self._is_gloo:
             dist.all_gather(list(parts), own, self._group)
             return
@@ -44,9 +42,11 @@ class CollectiveTransport(Transport):
             dist.broadcast(part, group=self._group, group_src=owner)
 
     def gather_from(self, cuts: Sequence[int], buffer: Tensor, own: Tensor) -> None:
-        if not (_equal(cuts) and own.dtype in _NATIVE and own.is_contiguous()):
+        if not _equal(cuts):
             return super().gather_from(cuts, buffer, own)
         self.bytes_sent += own.nbytes * (self.peers.size - 1)
+        if buffer.dtype not in _NATIVE:
+            buffer, own = buffer.view(torch.uint8), own.view(torch.uint8)
         _all_gather(buffer, own, self._group)
 
     def reduce(self, cuts: Sequence[int], buffer: Tensor, target: Tensor, *, add: bool) -> None:

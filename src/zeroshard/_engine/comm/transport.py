@@ -61,7 +61,7 @@ class Transport:
         """Fill the other ranks' ranges of `buffer` with theirs."""
 
     def gather_from(self, cuts: Sequence[int], buffer: Tensor, own: Tensor) -> None:
-        """As `gather`, with this rank's range in `own`, which has the buffer's dtype and device."""
+        """As `gather`, which others may call in its place. `own` is this rank's range, of the same dtype and device."""
         buffer[cuts[self.peers.rank] : cuts[self.peers.rank + 1]].copy_(own)
         self.gather(cuts, buffer)
 

@@ -19,7 +19,7 @@ class Engine:
     """The facade for the layers above, and the session's `Client`."""
 
     def __init__(self, units: list[Unit], transfers: Transfers, bits: int | None, surface: Surface) -> None:
-        self.units, self.transfers, self.tiers, self.transports = units, transfers, units[0].tiers, transfers.transports
+        self.units, self.transfers, self.transports = units, transfers, transfers.transports
         self.session, self.device, self.policy = transfers.context.session, transfers.device, transfers.policy
         self.names, self._surface = self.session.names, surface
         self.optimizers: list[OptimizerShards] = []
@@ -46,8 +46,6 @@ class Engine:
     @asleep.setter
     def asleep(self, asleep: bool) -> None:
         self.lifetime.state = Life.ASLEEP if asleep else Life.AWAKE
-
-    explain = property(lambda self: self.meetings.explain, lambda self, how: setattr(self.meetings, "explain", how))
 
     def release_idle(self) -> int:
         """Give idle memory back, and return the bytes that are known."""
