@@ -158,6 +158,8 @@ def starts_from_the_first_rank(settings):
     model, plain, mesh = lay_out("tensor")
     with torch.no_grad():
         model.head.weight.add_(dist.get_rank())
+    for each, rank in ((model, dist.get_rank()), (plain, 0)):
+        each.register_buffer("expanded", torch.arange(3.0).add(rank).expand(2, 3))
     zeroshard.shard(model, mesh=mesh, **settings)
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), check_device=False)
 

@@ -65,11 +65,14 @@ class Buffers:
         flat = torch.cat([buffer.reshape(-1).to(self._device) for buffer in bucket])
         if not broadcast(flat, "the model's buffers"):
             return
-        # A buffer may have been made under inference mode. `.data` leaves a graph that saved it valid.
-        with torch.inference_mode():
-            for buffer, values in zip(bucket, flat.split([buffer.numel() for buffer in bucket]), strict=True):
-                target, values = buffer.data, values.view(buffer.shape)
-                for dim in range(buffer.dim()):
-                    if buffer.stride(dim) == 0:  # expanded, as transformers' position ids are
-                        target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
-                target.copy_(values)
+        for buffer, values in zip(bucket, flat.split([buffer.numel() for buffer in bucket]), strict=True):
+            overwrite(buffer, values.view(buffer.shape))
+
+
+@torch.inference_mode()  # a buffer may have been made under it
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    target = tensor.data  # which leaves a graph that saved it valid
+    for dim in range(tensor.dim()):
+        if tensor.stride(dim) == 0 and tensor.size(dim) > 1:  # expanded, as transformers' position ids are
+            target, values = target.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+    target.copy_(values)

@@ -23,6 +23,8 @@ def gathered(module: nn.Module) -> Iterator[None]:
     units = {BINDINGS[id(tensor)].unit for tensor in tensors if id(tensor) in BINDINGS}
     with ExitStack() as stack:
         for sharded in models:
+            if sharded.initialisation is not None:
+                stack.enter_context(sharded.initialisation.paused())
             if own := [unit for unit in sharded.engine.units if unit in units]:
                 stack.enter_context(_whole(sharded, own))
         yield

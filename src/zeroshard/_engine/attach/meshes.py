@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from zeroshard._engine.attach.buffers import overwrite
 from zeroshard._engine.attach.contexts import context_for
 from zeroshard._engine.proxy import Partners, Split
 from zeroshard._engine.schedule import Session
@@ -80,7 +81,7 @@ def equalize(tensors: list[Tensor], groups: list[dist.ProcessGroup], device: tor
             values = tensor.detach().to(device, memory_format=torch.contiguous_format, copy=True)
             for group in groups:
                 dist.broadcast(values.view(-1).view(torch.uint8), group=group, group_src=0)
-            tensor.data.copy_(values)
+            overwrite(tensor, values)
 
 
 def _inside(place: Place, module: nn.Module, names: list[int], given: object) -> tuple[frozenset[int], str]:

@@ -2,7 +2,8 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -36,6 +37,20 @@ class Adoption(Protocol):
     def commit(self) -> None: ...
 
 
+class Initialising(Protocol):
+    """What the rest needs of `initialising.Initialisation`."""
+
+    pending: bool
+
+    def require_values(self) -> None: ...
+
+    def require_values_of(self, bindings: Iterable[Binding]) -> None: ...
+
+    def close_if_filled(self) -> None: ...
+
+    def paused(self) -> AbstractContextManager[None]: ...
+
+
 @dataclass(eq=False)
 class Sharded:
     """One sharded model. It holds no module, or the model could never be collected."""
@@ -57,12 +72,14 @@ class Sharded:
     dropped_states: list[int] = field(default_factory=list)  # of `engine.optimizers`; each goes once all ranks agree
     unused: tuple[str, ...] = ()  # the trainable parameters that no rank used for the last step
     pipeline: dist.ProcessGroup | None = None  # the ranks of the `PipelineStage` that runs it, or a part of it
-    require_values: Callable[[], None] | None = None  # until it is known to be initialised: raises if it is not
+    initialisation: Initialising | None = None  # of a model that came from the meta device without values
     torn: bool = False  # whether the last step ended in an exception, with some weights updated
     doubts: dict[str, int] = field(default_factory=dict)  # fingerprints of edits that the ranks have yet to compare
 
     def refuse_strays(self) -> None:
         """Nothing averages the gradient of a parameter that came after `shard`, so ranks would drift apart."""
+        if self.initialisation is not None:  # a step is a first use too
+            self.initialisation.require_values()
         if (model := self.model()) is None:
             return
         modules, seen = [model], {model}
