@@ -25,33 +25,118 @@ from torch.nn.modules.batchnorm import _NormBase
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# --- Tensors and their storage ----------------------------------------------------------------------------------------
+
 # Walking nested arguments has no public form that knows the containers which libraries register.
 tree_map_only: Any = torch.utils._pytree.tree_map_only
 
 # Assigned to `__torch_function__`, it keeps a tensor subclass from spreading to the results of its operations.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
-# The norms of many tensors in one call. The public `get_total_norm` gives only the norm of them all.
-foreach_norm: Any = torch._foreach_norm
-
-# One kernel for many tensors, as the optimizers use. They have no public names.
-foreach_copy: Any = torch._foreach_copy_
-foreach_div: Any = torch._foreach_div_
-foreach_zero: Any = torch._foreach_zero_
-
-# The documented base class of dispatch modes.
-DispatchMode: Any = torch.utils._python_dispatch.TorchDispatchMode
+# Makes an instance of a subclass that has a shape, strides and a dtype, but no storage: the documented recipe.
+hollow_tensor: Any = Tensor._make_wrapper_subclass
 
 # Trades what two tensor objects are, keeping the identity and attributes of each. `torch.utils.swap_tensors` does the
 # same, but refuses a tensor with a weak reference (nn.LSTM keeps one to each weight) or in a live graph.
 swap_values: Any = torch._C._swap_tensor_impl
 
 
-def label(phase: str, subject: str) -> AbstractContextManager[Any]:
-    """A named range for `torch.profiler`. `record_function` takes two operator calls even when nobody is profiling."""
-    if torch.autograd.profiler._is_profiler_enabled:
-        return torch.profiler.record_function(f"zeroshard::{phase}({subject})")
-    return nullcontext()
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """`swap_values`, with their classes, for good."""
+    swap_values(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    # The object lists the user's hooks, but it is the contents that call them. Assigning connects the two.
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(first, name)) is not None:
+            setattr(first, name, hooks)
+
+
+# The attribute that `count_as_parameter` sets. `isinstance` takes much longer than looking for it.
+PARAMETER_MARK: str = "_is_param"
+
+
+def count_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true of a subclass, as `nn.Parameter(tensor)` does for a new object."""
+    tensor._is_param = True
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """The count of in-place writes, by which autograd knows that a saved tensor was overwritten."""
+    return tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    """The public `increment_version` cannot go back."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def version_counter_of(tensor: Tensor) -> Tensor:
+    """A tensor without memory whose version follows that of `tensor`, and of all its views."""
+    with torch.inference_mode(False):
+        counter = tensor.new_empty(0) if tensor.is_inference() else tensor.detach()
+        counter.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return counter
+
+
+def use_count(tensor: Tensor) -> int:
+    """How many handles autograd and Python have on it."""
+    return int(tensor._use_count())  # type: ignore[attr-defined]
+
+
+def is_aliased(tensor: Tensor) -> bool:
+    """Whether another tensor lies over its storage. The storage's Python object counts as a user too."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
+def storage_number(tensor: Tensor) -> int | None:
+    """Equal for tensors over one storage, while that lives. `untyped_storage()` makes an object, and may raise."""
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+
+
+def move_to_own_memory(storage: torch.UntypedStorage) -> bool:
+    """Give all tensors over the storage a copy of its bytes, and leave the memory that it had to others.
+
+    PyTorch 2.11 cannot, so the result is false there if there are any such tensors.
+    """
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(storage.clone())
+        return True
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 1)
+
+
+# The norms of many tensors in one call. The public `get_total_norm` gives only the norm of them all.
+foreach_norm: Any = torch._foreach_norm
+
+# One kernel for many tensors, as the optimizers use. They have no public names.
+foreach_copy: Any = torch._foreach_copy_
+
+foreach_div: Any = torch._foreach_div_
+
+foreach_zero: Any = torch._foreach_zero_
+
+
+def allow_foreach(cls: type[Tensor]) -> None:
+    """Let clipping pass all gradients of this class in one call, so that their norms take one exchange."""
+    torch.utils._foreach_utils._foreach_supported_types.append(cls)
+
+
+# --- Modes, the profiler and the compiler -----------------------------------------------------------------------------
+
+# The documented base class of dispatch modes.
+DispatchMode: Any = torch.utils._python_dispatch.TorchDispatchMode
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The tensors that an operator writes to. Only its schema tells."""
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            value = args[position] if position < len(args) else kwargs.get(argument.name)
+            yield from value if isinstance(value, list | tuple) else [value]
 
 
 class NoGrad:
@@ -77,6 +162,10 @@ def in_any_mode() -> bool:
     )
 
 
+# Inside `vmap` or `torch.func.grad` each new tensor is wrapped for the transform. Gathered weights must not be.
+outside_transforms: Any = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+
+
 @contextmanager
 def out_of_all_modes() -> Iterator[None]:
     """And out of autograd. A buffer that was made in inference mode could never be used for training."""
@@ -90,8 +179,11 @@ def out_of_all_modes() -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
 
 
-# Inside `vmap` or `torch.func.grad` each new tensor is wrapped for the transform. Gathered weights must not be.
-outside_transforms: Any = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+def label(phase: str, subject: str) -> AbstractContextManager[Any]:
+    """A named range for `torch.profiler`. `record_function` takes two operator calls even when nobody is profiling."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        return torch.profiler.record_function(f"zeroshard::{phase}({subject})")
+    return nullcontext()
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -102,51 +194,28 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
-# Makes an instance of a subclass that has a shape, strides and a dtype, but no storage: the documented recipe.
-hollow_tensor: Any = Tensor._make_wrapper_subclass
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`'s wrapper, or else the module itself."""
+    inner: nn.Module = own_children(module).get("_orig_mod", module)
+    return inner
 
 
-def swap_contents(first: Tensor, second: Tensor) -> None:
-    """`swap_values`, with their classes, for good."""
-    swap_values(first, second)
-    first.__class__, second.__class__ = second.__class__, first.__class__
-    # The object lists the user's hooks, but it is the contents that call them. Assigning connects the two.
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(first, name)) is not None:
-            setattr(first, name, hooks)
+def uncompiled_name(name: str) -> str:
+    """A key of a state dict, without the wrappers that `torch.compile` adds."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
-def count_as_parameter(tensor: Tensor) -> None:
-    """Make `isinstance(tensor, nn.Parameter)` true of a subclass, as `nn.Parameter(tensor)` does for a new object."""
-    tensor._is_param = True
+def fullgraph_entry(module: nn.Module) -> str | None:
+    """The attribute through which calls enter a module that was compiled with `fullgraph=True`. Else None."""
+    if uncompiled(module) is not module:
+        return "forward" if getattr(vars(module).get("dynamo_ctx"), "fullgraph", False) else None
+    compiled = vars(module).get("_compiled_call_impl")  # what `module.compile()` sets: a closure over the settings
+    cells = dict(zip(compiled.__code__.co_freevars, compiled.__closure__ or (), strict=True)) if compiled else {}
+    settings = cells["self"].cell_contents if "self" in cells else None
+    return "_compiled_call_impl" if getattr(settings, "fullgraph", False) else None
 
 
-def has_accumulation_hooks(parameter: Tensor) -> bool:
-    """Whether the user registered a hook that expects a whole gradient in `.grad` in the middle of backward."""
-    return bool(parameter._post_accumulate_grad_hooks)
-
-
-def version_of(tensor: Tensor) -> int:
-    """The count of in-place writes, by which autograd knows that a saved tensor was overwritten."""
-    return tensor._version
-
-
-def set_version(tensor: Tensor, version: int) -> None:
-    """The public `increment_version` cannot go back."""
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
-
-
-def allow_foreach(cls: type[Tensor]) -> None:
-    """Let clipping pass all gradients of this class in one call, so that their norms take one exchange."""
-    torch.utils._foreach_utils._foreach_supported_types.append(cls)
-
-
-def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-    """The tensors that an operator writes to. Only its schema tells."""
-    for position, argument in enumerate(op._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            value = args[position] if position < len(args) else kwargs.get(argument.name)
-            yield from value if isinstance(value, list | tuple) else [value]
+# --- Autograd ---------------------------------------------------------------------------------------------------------
 
 
 def in_backward() -> bool:
@@ -192,6 +261,11 @@ def _after_node(node: torch.autograd.graph.Node, callback: Callable[[], None]) -
     handle = node.register_hook(once)
 
 
+def has_accumulation_hooks(parameter: Tensor) -> bool:
+    """Whether the user registered a hook that expects a whole gradient in `.grad` in the middle of backward."""
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
     """The pair in force, to which ours pass tensors on: only the innermost hooks run."""
     hooks: tuple[Any, Any] | None = torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -203,25 +277,208 @@ def saved_tensor_hooks_allowed() -> bool:
     return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
 
 
-def use_count(tensor: Tensor) -> int:
-    """How many handles autograd and Python have on it."""
-    return int(tensor._use_count())  # type: ignore[attr-defined]
+def map_autograd_inputs(replace: Callable[[Any], Any]) -> None:
+    """For good, pass each of the `inputs` of `autograd.grad` and `backward` through `replace`. No hook sees them."""
+    stock = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run(outputs: Any, gradients: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return stock(outputs, gradients, retain, create, tuple(map(replace, inputs)), *args, **kwargs)
+
+    torch.autograd._engine_run_backward = run  # type: ignore[attr-defined, assignment]
 
 
-def move_to_own_memory(storage: torch.UntypedStorage) -> bool:
-    """Give all tensors over the storage a copy of its bytes, and leave the memory that it had to others.
+def watch_backward_errors(notify: Callable[[BaseException], None]) -> None:
+    """For good, call `notify` with each out-of-memory error that ends a backward pass. No hook sees them."""
+    stock = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
-    PyTorch 2.11 cannot, so the result is false there if there are any such tensors.
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except torch.OutOfMemoryError as error:
+            notify(error)
+            raise
+
+    torch.autograd._engine_run_backward = run  # type: ignore[attr-defined, assignment]
+
+
+# --- Modules ----------------------------------------------------------------------------------------------------------
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The dict behind a module's parameters. `setattr` takes only leaves, and holding the dict lets the module die."""
+    return module._parameters
+
+
+def with_parameters(module: nn.Module, others: dict[str, Any]) -> dict[str, Any]:
+    """The attributes that give a module these parameters in place of its own."""
+    return {"_parameters": {**module._parameters, **others}}
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The dict behind a module's buffers, which can be swapped without running registration hooks."""
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """The dict behind a module's children. `named_children` leaves out the second name of one that is held twice."""
+    children: dict[str, Any] = vars(module)["_modules"]
+    return children
+
+
+def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """The attributes in which a module files its forward hooks, so that a copy of it can leave ours out."""
+    names = ("_forward_hooks", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called")
+    return {name: getattr(module, name) for name in names}
+
+
+def take_over_state(module: nn.Module, put: Callable[[str, Any], None], save: Any, load: Any, convert: Any) -> Any:
+    """`put` these in place of what `state_dict`, `load_state_dict` and `to` call for one module, and return those.
+
+    Hooks can only add to the first two, and the third has none.
     """
-    if hasattr(storage, "_swap_data_ptr_"):
-        storage._swap_data_ptr_(storage.clone())
-        return True
-    return bool(torch._C._storage_Use_Count(storage._cdata) == 1)
+    ours = {"_save_to_state_dict": save, "_load_from_state_dict": load, "_apply": convert}
+    theirs = [getattr(module, name) for name in ours]
+    for name, method in ours.items():
+        put(name, method)
+    return theirs
 
 
-def storage_number(tensor: Tensor) -> int | None:
-    """Equal for tensors over one storage, while that lives. `untyped_storage()` makes an object, and may raise."""
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+def is_batch_or_instance_norm(module: nn.Module) -> bool:
+    """The layers that can keep running statistics, lazy and synchronised ones too, share no public base class."""
+    return isinstance(module, _NormBase)
+
+
+# DistributedDataParallel's first act is to list this attribute of a model. No hook tells that it is being wrapped.
+DDP_IGNORED: str = "_ddp_params_and_buffers_to_ignore"
+
+# --- Optimizers and loss scaling --------------------------------------------------------------------------------------
+
+
+def with_step_hooks(step: Callable[..., Any], optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    """`step`, running the optimizer's step hooks, and telling a scheduler made earlier or later that it was called."""
+    hooked = torch.optim.Optimizer.profile_hook_step(step) if _has_step_hooks(optimizer) else step
+
+    def tracked(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer._opt_called = True
+        return hooked(optimizer, *args, **kwargs)
+
+    tracked._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    return tracked
+
+
+def _has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Many wrappers never call `Optimizer.__init__`."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+@contextmanager
+def step_hooks_muted(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Keep the user's step hooks from running again inside our `step`."""
+    if not _has_step_hooks(optimizer):
+        yield
+        return
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = type(before)(), type(after)()
+    try:
+        yield
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
+
+
+@contextmanager
+def global_step_hooks_muted() -> Iterator[None]:
+    """The tables are replaced and not emptied, since the caller may be one of these hooks."""
+    module = inspect.getmodule(torch.optim.Optimizer)
+    with ExitStack() as stack:
+        for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, {})
+        yield
+
+
+def without_step_hooks(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Its attributes, for a copy that steps in its place after the user's hooks have run."""
+    return {**vars(optimizer), "_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}}
+
+
+def hooked_by(attribute: str) -> str | None:
+    """If an optimizer's attribute is a table of hooks: the method that runs them, such as "step"."""
+    match = re.fullmatch(r"_optimizer_(\w+)_(?:pre|post)_hooks", attribute)
+    return match and match[1]
+
+
+def has_own_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether something other than a scheduler has replaced `step` on the object."""
+    if (step := vars(optimizer).get("step")) is None:
+        return False
+    return not hasattr(step, "_wrapped_by_lr_sched") or getattr(step, "__wrapped__", None) is not type(optimizer).step
+
+
+# The code of the wrapper that PyTorch puts round each class's `step`, to run the step hooks.
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+def class_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    """The `step` of its class, without the wrapper that runs the hooks."""
+    step: Any = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "__code__", None) is _HOOKED_STEP else step  # type: ignore[no-any-return]
+
+
+def divert_step(optimizer: torch.optim.Optimizer, through: Callable[..., Any]) -> None:
+    """From a step pre-hook: make the running call go on with `through(step, *args)` in place of `step(*args)`.
+
+    A hook can neither skip the step nor learn that it raised. So the wrapper's closure is changed, for this one call.
+    """
+    wrapper: Any = type(optimizer).step
+    while wrapper is not None and getattr(wrapper, "__code__", None) is not _HOOKED_STEP:
+        wrapper = getattr(wrapper, "__wrapped__", None)
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        cell.cell_contents = wrapper.__wrapped__
+        return through(wrapper.__wrapped__, *args, **kwargs)
+
+    if wrapper is not None:
+        cell = wrapper.__closure__[_HOOKED_STEP.co_freevars.index("func")]
+        cell.cell_contents = once
+
+
+def steps_in_backward(parameter: Tensor) -> bool:
+    """Whether `_apply_optimizer_in_backward` has given it an optimizer."""
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
+def ensure_scale(scaler: torch.amp.GradScaler) -> None:
+    """Make a scaler's scale, as its first loss would. Nothing public tells whether it has one, or on which device."""
+    if scaler.is_enabled() and scaler._scale is None:
+        scaler.scale(torch.zeros((), device=scaler._device))
+
+
+def watch_overflow_checks(applies: Callable[[Any], bool], amend: Callable[[Any, dict[Any, Tensor]], None]) -> None:
+    """For good, let `amend` change the flags that any scaler has found for an optimizer that `applies`.
+
+    A scaler has no hook. For such an optimizer it also gets its scale without having scaled a loss.
+    """
+    scaler: Any = torch.amp.GradScaler
+    check = scaler._unscale_grads_
+
+    def checked(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        flags = check(self, optimizer, *args, **kwargs)
+        if applies(optimizer):
+            amend(optimizer, flags)
+        return flags
+
+    def with_scale(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.is_enabled() and self._scale is None and applies(optimizer):
+                ensure_scale(self)
+            return method(self, optimizer, *args, **kwargs)
+
+        return call
+
+    scaler._unscale_grads_, scaler.unscale_, scaler.step = checked, with_scale(scaler.unscale_), with_scale(scaler.step)
+
+
+# --- Process groups ---------------------------------------------------------------------------------------------------
 
 
 def watch_collectives(around: Callable[[dist.ProcessGroup, bool, int | None], AbstractContextManager[None]]) -> object:
@@ -261,6 +518,33 @@ def group_in(arguments: tuple[Any, ...]) -> dist.ProcessGroup:
     """The process group among the arguments that a collective's operator gets."""
     boxed = next(argument for argument in arguments if isinstance(argument, torch.ScriptObject))
     return dist.ProcessGroup.unbox(boxed)
+
+
+def watch_batches(notify: Callable[[dist.ProcessGroup, bool], None]) -> None:
+    """Call `notify` just before `batch_isend_irecv` and its like open (True) and close a batch. No operator tells."""
+
+    def watch(name: str, opening: bool) -> None:
+        method = getattr(dist.ProcessGroup, name)
+
+        def watched(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            notify(group, opening)
+            return method(group, *args, **kwargs)
+
+        setattr(dist.ProcessGroup, name, watched)
+
+    watch("_start_coalescing", True)
+    watch("_end_coalescing", False)
+
+
+@contextmanager
+def outside_batches() -> Iterator[None]:
+    """Keep an open `_coalescing_manager` from putting off the collectives that are called meanwhile."""
+    batches = dist.distributed_c10d._world.pg_coalesce_state
+    hidden = {group: batches.pop(group) for group in list(batches)}
+    try:
+        yield
+    finally:
+        batches.update(hidden)
 
 
 def abort_groups() -> None:
@@ -303,235 +587,17 @@ def store_of(group: dist.ProcessGroup) -> Any:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The dict behind a module's parameters. `setattr` takes only leaves, and holding the dict lets the module die."""
-    return module._parameters
+# --- Meshes, DTensors and pipelines -----------------------------------------------------------------------------------
 
 
-def own_buffers(module: nn.Module) -> dict[str, Any]:
-    """The dict behind a module's buffers, which can be swapped without running registration hooks."""
-    return module._buffers
+def flattened_group(mesh: DeviceMesh) -> dist.ProcessGroup:
+    """Of all the ranks of a mesh of several dimensions. The first call is for all ranks of the job."""
+    return mesh._flatten(None if mesh.mesh_dim_names else "flattened").get_group()
 
 
-def own_children(module: nn.Module) -> dict[str, Any]:
-    """The dict behind a module's children. `named_children` leaves out the second name of one that is held twice."""
-    children: dict[str, Any] = vars(module)["_modules"]
-    return children
-
-
-def is_batch_or_instance_norm(module: nn.Module) -> bool:
-    """The layers that can keep running statistics, lazy and synchronised ones too, share no public base class."""
-    return isinstance(module, _NormBase)
-
-
-def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
-    """The attributes in which a module files its forward hooks, so that a copy of it can leave ours out."""
-    names = ("_forward_hooks", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called")
-    return {name: getattr(module, name) for name in names}
-
-
-def with_step_hooks(step: Callable[..., Any], optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
-    """`step`, running the optimizer's step hooks, and telling a scheduler made earlier or later that it was called."""
-    hooked = torch.optim.Optimizer.profile_hook_step(step) if _has_step_hooks(optimizer) else step
-
-    def tracked(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        optimizer._opt_called = True
-        return hooked(optimizer, *args, **kwargs)
-
-    tracked._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-    return tracked
-
-
-def _has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Many wrappers never call `Optimizer.__init__`."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer)
-
-
-@contextmanager
-def step_hooks_muted(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Keep the user's step hooks from running again inside our `step`."""
-    if not _has_step_hooks(optimizer):
-        yield
-        return
-    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = type(before)(), type(after)()
-    try:
-        yield
-    finally:
-        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
-
-
-def without_step_hooks(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Its attributes, for a copy that steps in its place after the user's hooks have run."""
-    return {**vars(optimizer), "_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}}
-
-
-def has_own_step(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether something other than a scheduler has replaced `step` on the object."""
-    if (step := vars(optimizer).get("step")) is None:
-        return False
-    return not hasattr(step, "_wrapped_by_lr_sched") or getattr(step, "__wrapped__", None) is not type(optimizer).step
-
-
-def steps_in_backward(parameter: Tensor) -> bool:
-    """Whether `_apply_optimizer_in_backward` has given it an optimizer."""
-    return hasattr(parameter, "_in_backward_optimizers")
-
-
-def ensure_scale(scaler: torch.amp.GradScaler) -> None:
-    """Make a scaler's scale, as its first loss would. Nothing public tells whether it has one, or on which device."""
-    if scaler.is_enabled() and scaler._scale is None:
-        scaler.scale(torch.zeros((), device=scaler._device))
-
-
-def watch_batches(notify: Callable[[dist.ProcessGroup, bool], None]) -> None:
-    """Call `notify` just before `batch_isend_irecv` and its like open (True) and close a batch. No operator tells."""
-
-    def watch(name: str, opening: bool) -> None:
-        method = getattr(dist.ProcessGroup, name)
-
-        def watched(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            notify(group, opening)
-            return method(group, *args, **kwargs)
-
-        setattr(dist.ProcessGroup, name, watched)
-
-    watch("_start_coalescing", True)
-    watch("_end_coalescing", False)
-
-
-# The code of the wrapper that PyTorch puts round each class's `step`, to run the step hooks.
-_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
-
-
-def class_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
-    """The `step` of its class, without the wrapper that runs the hooks."""
-    step: Any = type(optimizer).step
-    return step.__wrapped__ if getattr(step, "__code__", None) is _HOOKED_STEP else step  # type: ignore[no-any-return]
-
-
-def divert_step(optimizer: torch.optim.Optimizer, through: Callable[..., Any]) -> None:
-    """From a step pre-hook: make the running call go on with `through(step, *args)` in place of `step(*args)`.
-
-    A hook can neither skip the step nor learn that it raised. So the wrapper's closure is changed, for this one call.
-    """
-    wrapper: Any = type(optimizer).step
-    while wrapper is not None and getattr(wrapper, "__code__", None) is not _HOOKED_STEP:
-        wrapper = getattr(wrapper, "__wrapped__", None)
-
-    def once(*args: Any, **kwargs: Any) -> Any:
-        cell.cell_contents = wrapper.__wrapped__
-        return through(wrapper.__wrapped__, *args, **kwargs)
-
-    if wrapper is not None:
-        cell = wrapper.__closure__[_HOOKED_STEP.co_freevars.index("func")]
-        cell.cell_contents = once
-
-
-def version_counter_of(tensor: Tensor) -> Tensor:
-    """A tensor without memory whose version follows that of `tensor`, and of all its views."""
-    with torch.inference_mode(False):
-        counter = tensor.new_empty(0) if tensor.is_inference() else tensor.detach()
-        counter.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return counter
-
-
-def is_aliased(tensor: Tensor) -> bool:
-    """Whether another tensor lies over its storage. The storage's Python object counts as a user too."""
-    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
-
-
-def map_autograd_inputs(replace: Callable[[Any], Any]) -> None:
-    """For good, pass each of the `inputs` of `autograd.grad` and `backward` through `replace`. No hook sees them."""
-    stock = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-
-    def run(outputs: Any, gradients: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return stock(outputs, gradients, retain, create, tuple(map(replace, inputs)), *args, **kwargs)
-
-    torch.autograd._engine_run_backward = run  # type: ignore[attr-defined, assignment]
-
-
-@contextmanager
-def outside_batches() -> Iterator[None]:
-    """Keep an open `_coalescing_manager` from putting off the collectives that are called meanwhile."""
-    batches = dist.distributed_c10d._world.pg_coalesce_state
-    hidden = {group: batches.pop(group) for group in list(batches)}
-    try:
-        yield
-    finally:
-        batches.update(hidden)
-
-
-def pipeline_stage_class() -> Any:
-    """The base of `PipelineStage` and of what `build_stage` makes. It has the methods that schedules call."""
-    from torch.distributed.pipelining.stage import _PipelineStageBase
-
-    return _PipelineStageBase
-
-
-def has_custom_actions(schedule: object) -> bool:
-    """Whether `register_custom_function` has put code of the user's into a pipeline's schedule."""
-    return bool(getattr(schedule, "_comp_type_to_function_map", None))
-
-
-def watch_overflow_checks(applies: Callable[[Any], bool], amend: Callable[[Any, dict[Any, Tensor]], None]) -> None:
-    """For good, let `amend` change the flags that any scaler has found for an optimizer that `applies`.
-
-    A scaler has no hook. For such an optimizer it also gets its scale without having scaled a loss.
-    """
-    scaler: Any = torch.amp.GradScaler
-    check = scaler._unscale_grads_
-
-    def checked(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        flags = check(self, optimizer, *args, **kwargs)
-        if applies(optimizer):
-            amend(optimizer, flags)
-        return flags
-
-    def with_scale(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.is_enabled() and self._scale is None and applies(optimizer):
-                ensure_scale(self)
-            return method(self, optimizer, *args, **kwargs)
-
-        return call
-
-    scaler._unscale_grads_, scaler.unscale_, scaler.step = checked, with_scale(scaler.unscale_), with_scale(scaler.step)
-
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    """The module inside `torch.compile`'s wrapper, or else the module itself."""
-    inner: nn.Module = own_children(module).get("_orig_mod", module)
-    return inner
-
-
-def fullgraph_entry(module: nn.Module) -> str | None:
-    """The attribute through which calls enter a module that was compiled with `fullgraph=True`. Else None."""
-    if uncompiled(module) is not module:
-        return "forward" if getattr(vars(module).get("dynamo_ctx"), "fullgraph", False) else None
-    compiled = vars(module).get("_compiled_call_impl")  # what `module.compile()` sets: a closure over the settings
-    cells = dict(zip(compiled.__code__.co_freevars, compiled.__closure__ or (), strict=True)) if compiled else {}
-    settings = cells["self"].cell_contents if "self" in cells else None
-    return "_compiled_call_impl" if getattr(settings, "fullgraph", False) else None
-
-
-def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that this is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
-
-
-def watch_backward_errors(notify: Callable[[BaseException], None]) -> None:
-    """For good, call `notify` with each out-of-memory error that ends a backward pass. No hook sees them."""
-    stock = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return stock(*args, **kwargs)
-        except torch.OutOfMemoryError as error:
-            notify(error)
-            raise
-
-    torch.autograd._engine_run_backward = run  # type: ignore[attr-defined, assignment]
+def root_of(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one was sliced from, or itself. Its other dimensions lead to the rest of the model."""
+    return mesh._get_root_mesh()
 
 
 def local_of(tensor: Tensor) -> Tensor:
@@ -551,6 +617,7 @@ def dtensor_spec(mesh: DeviceMesh, placements: Any, shape: tuple[int, ...], dtyp
 
 
 def spec_of(tensor: DTensor) -> Any:
+    """The mesh, placements and outline of a DTensor, as `dtensor_around` takes them."""
     return tensor._spec
 
 
@@ -579,57 +646,13 @@ def arrived(tensor: Tensor) -> Tensor:
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
-def flattened_group(mesh: DeviceMesh) -> dist.ProcessGroup:
-    """Of all the ranks of a mesh of several dimensions. The first call is for all ranks of the job."""
-    return mesh._flatten(None if mesh.mesh_dim_names else "flattened").get_group()
+def pipeline_stage_class() -> Any:
+    """The base of `PipelineStage` and of what `build_stage` makes. It has the methods that schedules call."""
+    from torch.distributed.pipelining.stage import _PipelineStageBase
+
+    return _PipelineStageBase
 
 
-def take_over_state(module: nn.Module, put: Callable[[str, Any], None], save: Any, load: Any, convert: Any) -> Any:
-    """`put` these in place of what `state_dict`, `load_state_dict` and `to` call for one module, and return those.
-
-    Hooks can only add to the first two, and the third has none.
-    """
-    ours = {"_save_to_state_dict": save, "_load_from_state_dict": load, "_apply": convert}
-    theirs = [getattr(module, name) for name in ours]
-    for name, method in ours.items():
-        put(name, method)
-    return theirs
-
-
-def with_parameters(module: nn.Module, others: dict[str, Any]) -> dict[str, Any]:
-    """The attributes that give a module these parameters in place of its own."""
-    return {"_parameters": {**module._parameters, **others}}
-
-
-# DistributedDataParallel's first act is to list this attribute of a model. No hook tells that it is being wrapped.
-DDP_IGNORED: str = "_ddp_params_and_buffers_to_ignore"
-
-# The attribute that `count_as_parameter` sets. `isinstance` takes much longer than looking for it.
-PARAMETER_MARK: str = "_is_param"
-
-
-def uncompiled_name(name: str) -> str:
-    """A key of a state dict, without the wrappers that `torch.compile` adds."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
-
-
-@contextmanager
-def global_step_hooks_muted() -> Iterator[None]:
-    """The tables are replaced and not emptied, since the caller may be one of these hooks."""
-    module = inspect.getmodule(torch.optim.Optimizer)
-    with ExitStack() as stack:
-        for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
-            stack.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, {})
-        yield
-
-
-def hooked_by(attribute: str) -> str | None:
-    """If an optimizer's attribute is a table of hooks: the method that runs them, such as "step"."""
-    match = re.fullmatch(r"_optimizer_(\w+)_(?:pre|post)_hooks", attribute)
-    return match and match[1]
-
-
-def root_of(mesh: DeviceMesh) -> DeviceMesh:
-    """The mesh that this one was sliced from, or itself. Its other dimensions lead to the rest of the model."""
-    return mesh._get_root_mesh()
+def has_custom_actions(schedule: object) -> bool:
+    """Whether `register_custom_function` has put code of the user's into a pipeline's schedule."""
+    return bool(getattr(schedule, "_comp_type_to_function_map", None))
