@@ -274,7 +274,7 @@ def refusals(path):
     with pytest.raises(CheckpointError, match="same folder"):
         zeroshard.save(path / str(dist.get_rank() % 2), *run)
 
-    model, _ = zeroshard.shard(build(dist.get_rank() % 2), mesh=mesh_of(dp=2, tp=2)["dp"])
+    model, _ = zeroshard.shard(build(dist.get_rank() % 2), process_group=mesh_of(dp=2, tp=2).get_group("dp"))
     if dist.get_rank() % 2 == 0:
         zeroshard.save(path / "shared", model)
     dist.barrier()

@@ -64,6 +64,7 @@ def test_a_pipelines_checkpoint_loads_in_another_and_in_one_process(ranks, tmp_p
         torch.testing.assert_close(exported(tmp_path / folder), dict(after(2).state_dict()), rtol=0, atol=2e-5)
 
 
+@pytest.mark.full
 def test_the_checkpoint_of_one_process_loads_in_a_pipeline(ranks, tmp_path):
     (alone := Alone()).train(range(2))
     zeroshard.save(tmp_path, alone.model, alone.optimizer, "extra")
@@ -136,6 +137,20 @@ def fine_tuning(path):
 @pytest.mark.full
 def test_each_stage_checks_its_part_of_a_frozen_base(ranks, tmp_path):
     ranks(4).run(fine_tuning, tmp_path)
+
+
+def through_the_mesh_alone(path):
+    mesh = grid("pp", "dp")
+    part = Alone(seed=5).model.part(mesh["pp"].get_local_rank(), 2)
+    zeroshard.load(path / "whole", *(run := zeroshard.shard(part, adamw(part), mesh=mesh["dp"], stage=3)))
+    zeroshard.save(path / "parts", *run)
+
+
+def test_the_parts_find_each_other_through_their_mesh_before_there_is_a_pipeline(ranks, tmp_path):
+    (alone := Alone()).train(range(2))
+    zeroshard.save(tmp_path / "whole", alone.model, alone.optimizer)
+    ranks(4).run(through_the_mesh_alone, tmp_path)
+    resume_alone(tmp_path / "parts")
 
 
 def loads_without_knowing_the_pipeline(path):

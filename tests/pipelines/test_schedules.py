@@ -13,7 +13,7 @@ from tests.reference import full
 from zeroshard._engine import sharded_of
 
 NETWORK = {"transport": "network"}
-QUICK = {("GPipe", 1, "cpu"), ("Interleaved1F1B", 2, "cpu"), ("ZBVZeroBubble", 3, "cpu"), ("DualPipeV", 1, "emu")}
+QUICK = {("Interleaved1F1B", 2, "cpu"), ("DualPipeV", 1, "emu")}
 
 
 def trains_as_one_process(name, holding="each", tolerance=2e-5, scaled=False, **settings):
@@ -50,7 +50,7 @@ FEATURES = {
 
 @pytest.mark.parametrize(
     ("feature", "name", "stage"),
-    [("recomputation", "InterleavedZeroBubble", 3), ("offload", "ZBVZeroBubble", 2)]
+    [("recomputation", "InterleavedZeroBubble", 3), full("offload", "ZBVZeroBubble", 2)]
     + [full(feature, *case) for feature in FEATURES for case in [("DualPipeV", 3), ("ZBVZeroBubble", 1), ("1F1B", 2)]],
 )
 def test_the_features_combine_with_pipelines(ranks, feature, name, stage):

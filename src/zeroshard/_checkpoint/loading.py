@@ -20,7 +20,7 @@ from zeroshard._checkpoint.team import Team
 from zeroshard._checkpoint.tensors import DTYPES
 from zeroshard._errors import CheckpointError
 
-_PIPELINE_HINT = " If other ranks hold the rest, make the PipelineStage before load()."
+_PIPELINE_HINT = " If other ranks hold the rest, pass mesh= to shard(), or make the PipelineStage before load()."
 
 
 def load(path: StrPath, model: Models, optimizer: Optimizers = None) -> Any:

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from zeroshard._engine import Sharded
 from zeroshard._errors import CheckpointError, RankError
-from zeroshard._torch_private import store_of
+from zeroshard._torch_private import root_of, store_of
 
 _POLL_SECS = 0.02
 
@@ -126,8 +126,8 @@ class Team:
             if store.check([key]) and {*self._names}.isdisjoint(others := json.loads(store.get(key))):
                 raise CheckpointError(
                     f"Ranks {self._names[0]} and {others[0]} save different models to {folder}, and one would replace "
-                    "the other. Give each a folder of its own. If they are the stages of a pipeline, make the "
-                    "PipelineStage before save()."
+                    "the other. Give each a folder of its own. If they are the stages of a pipeline, pass "
+                    'mesh=mesh["dp"] to shard(), or make the PipelineStage before save().'
                 )
 
     def _trade(self, report: _Report) -> list[_Report]:
@@ -162,7 +162,8 @@ class Team:
             if not self._arrives(store, key := f"zeroshard/team/{turn}/{rank}", deadline):
                 raise RankError(
                     f"Rank {name} has not done its part of {self._call} within {self._timeout:.0f} s. All ranks of the "
-                    "model's mesh and pipeline must call it. If it is only slow, raise overlap.sync_timeout_secs."
+                    "model's mesh and pipeline must call it, unless shard() was given process_group= in place of a "
+                    "slice of that mesh. If it is only slow, raise overlap.sync_timeout_secs."
                 )
             call, theirs = json.loads(store.get(key))
             if call != self._call:
@@ -220,8 +221,13 @@ def _axes_of(models: Sequence[Sharded], meshes: Sequence[DeviceMesh]) -> dict[di
     """The groups that lead to other sessions, and whether DTensors lie across each."""
     across = [group for sharded in models for group in sharded.partners]
     across += [group for mesh in meshes for group in mesh.get_all_groups()]
+    beside = [
+        group for sharded in models if sharded.mesh is not None for group in root_of(sharded.mesh).get_all_groups()
+    ]
+    beside += [sharded.pipeline for sharded in models if sharded.pipeline is not None]
     groups: dict[frozenset[int], dist.ProcessGroup] = {}
-    for group in (*across, *(sharded.pipeline for sharded in models if sharded.pipeline is not None)):
-        if not (ranks := frozenset(dist.get_process_group_ranks(group))) <= {*models[0].engine.names}:
+    for group in (*across, *beside):
+        ranks = frozenset(dist.get_process_group_ranks(group))
+        if len(ranks) > 1 and len(ranks.intersection(models[0].engine.names)) == 1:
             groups.setdefault(ranks, group)
     return {group: group in across for group in groups.values()}
