@@ -90,7 +90,7 @@ def mixture() -> GPT:
 
 
 MODELS = {"GPT": gpt, "LoRA": lora, "Mixture of experts": mixture}
-DEEPER = {"Deeper GPT": functools.partial(gpt, 3 * BLOCKS)}
+DEEPER = {f"{blocks} blocks": functools.partial(gpt, blocks) for blocks in (16, 32)}
 OFFLOADED = {"stage": 3, "memory": {"cpu_offloading": True, "activation_offloading": True}}
 
 
@@ -130,7 +130,8 @@ def train(_: object, name: str, settings: Settings, steps: int, limit: int | Non
     torch.manual_seed(0)
     model, random = (MODELS | DEEPER)[name](), torch.Generator().manual_seed(dist.get_rank())
     optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
-    batches = torch.randint(VOCABULARY, (WARM_STEPS + steps, 1, TOKENS + 1), generator=random)
+    warm = WARM_STEPS + ("memory_budget" in settings)  # its settings begin after the step that it measures
+    batches = torch.randint(VOCABULARY, (warm + steps, 1, TOKENS + 1), generator=random)
     batches = batches.pin_memory()  # so that their copies do not stop the host
     emulator.reset()
     torch.accelerator.reset_peak_memory_stats()
@@ -139,7 +140,7 @@ def train(_: object, name: str, settings: Settings, steps: int, limit: int | Non
             zeroshard.shard(model, optimizer, device="emu", units=model.blocks, **settings)
             for step, pinned in enumerate(batches):
                 batch = pinned.to("emu", non_blocking=True)
-                if step == WARM_STEPS:
+                if step == warm:
                     torch.accelerator.synchronize()
                     begin = emulator.clock()
                 F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()).backward()
@@ -216,9 +217,9 @@ def budget(options: Options) -> Iterator[Row | Figure]:
                 fullness.append(own.peak_bytes / nbytes)
                 races += own.races
                 yield Row(label=f"{name}, budget {BUDGETS - index}", values=values)
-        shallow, deep = (run(job, name, OFFLOADED, 1).peak_bytes for name in ("GPT", *DEEPER))
+        shallow, deep = (run(job, name, OFFLOADED, 1).peak_bytes for name in DEEPER)
     yield figure("Modelled peak over the budget, at worst", max(fullness), "≤", 1)
     yield figure("Modelled step over the grid's best, at worst", max(ratios), "≤", 1.1)
-    yield figure("Modelled peak at 18 blocks over that at 6, with everything offloaded", deep / shallow, "≤", 1)
+    yield figure("Modelled peak at 32 blocks over that at 16, with everything offloaded", deep / shallow, "≤", 1)
     yield figure("Planning for 70B parameters on the meta device, CPU s", planning_seconds(), "<", 1)
     yield Figure(name="zeroshard's races", value=races, relation="≤", bound=0, check=True)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 Numbers = NDArray[np.float64]
 
-_MARGIN = 1.03  # on all but the state, since no two steps are quite alike
+_MARGIN = 1.03  # on what was measured, since no two steps are quite alike. State and buffers are counted exactly
 # A nominal device. These only rank the choices, so it is their ratios that matter.
 _FLOPS, _DEVICE_BANDWIDTH, _COPY_BANDWIDTH, _LINK_BANDWIDTH = 3e14, 2e12, 2.5e10, 1e11
 _TRANSFER_SECS, _LEAST_BLOCK_SECS, _VISIT_SECS = 2e-5, 1e-4, 4e-4  # what launches take, however small
@@ -155,8 +155,9 @@ def allowed(footprint: Footprint, profile: Profile, budget: float) -> Callable[[
 
     @functools.cache
     def fits(choice: Choice) -> bool:
-        need, state = peak(footprint, profile, choice), footprint.rung(choice.rung).resident
-        return state + _MARGIN * (need - state) <= budget or need <= least
+        need, exact = peak(footprint, profile, choice), footprint.rung(choice.rung).resident
+        exact += _buffers(footprint, choice.kept, choice.prefetch, choice.pending)
+        return need + (_MARGIN - 1) * max(need - exact, 0) <= budget or need <= least
 
     return fits
 
