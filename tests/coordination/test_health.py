@@ -4,6 +4,7 @@ import pytest
 
 from tests.coordination.table import Table
 from zeroshard._engine.schedule import Ask, reports
+from zeroshard._engine.schedule.health import PROBE_SECS
 from zeroshard._engine.schedule.protocol import Down
 
 
@@ -126,3 +127,13 @@ def test_a_report_on_a_thousand_ranks_is_short_and_starts_with_the_odd_one():
     lines = reports.report("Headline.", activities, "Remedy.").splitlines()
     assert len(lines) == 9
     assert (lines[1], lines[-2]) == ("  rank 500: at line 500", "  ranks 0-499, 530-999: in step()")
+
+
+def test_absent_ranks_are_probed_only_once_the_others_have_stopped_coming():
+    table = Table(8)
+    for rank in range(6):
+        table.ask(rank, Ask.MEET, ["step"])
+        table.wait(0.8 * PROBE_SECS)
+    assert not table.told("probe")
+    table.wait(0.3 * PROBE_SECS)
+    assert table.told("probe") == [([6, 7], True)]

@@ -47,6 +47,7 @@ class Coordinator:
         match message:
             case {"request": fields}:
                 self._parties.ask(ranks, Request(**fields), now)
+                self._health.arrived(now)
             case {"seen": fields}:
                 self._health.answered(ranks, seen := Sighting(**fields))
                 if seen.meetings == self._meetings:  # counts may start anew at a meeting

@@ -38,6 +38,11 @@ class Health:
     def progressed(self, now: float) -> None:
         self._progress, self._next_probe, self._warned = now, now, False
 
+    def arrived(self, now: float) -> None:
+        """While ranks keep coming, the rest are only slower, and a probe would slow them further."""
+        if self._roll is None:
+            self._next_probe = max(self._next_probe, now + PROBE_SECS)
+
     def call_roll(self, ranks: int, what: str, waited: float, until: float) -> None:
         if self._roll is None or (what and not self._roll.what):
             self._roll, self._next_probe = _Roll(ranks, what, waited, until), 0.0
