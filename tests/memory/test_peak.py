@@ -1,8 +1,10 @@
 """The peak that `estimate` predicts, beside the one that the emulated accelerator's allocator counts."""
 
+import contextlib
 import copy
 import itertools
 import sys
+from unittest import mock
 
 import peft
 import pytest
@@ -71,6 +73,17 @@ def four_bits(model):
     return model
 
 
+def unpacking_as_on_cuda():
+    """There it is one kernel, which allocates only its result. bitsandbytes' code for other devices has temporaries."""
+    if (ops := sys.modules.get("bitsandbytes.backends.default.ops")) is None:
+        return contextlib.nullcontext()
+
+    def on_the_host(packed, scales, code, *rest, unpack=ops._dequantize_4bit_compute):
+        return unpack(packed.cpu(), scales.cpu(), code.cpu(), *rest).to(packed.device)
+
+    return mock.patch.object(ops, "_dequantize_4bit_compute", on_the_host)
+
+
 MODELS = {
     "gpt": lambda: GPT(64, 6, VOCABULARY),
     "llama": llama,
@@ -94,7 +107,6 @@ def loss_of(model, tokens):
     return nn.functional.cross_entropy(model(tokens).float().flatten(0, 1), tokens.flatten())
 
 
-@torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its kernels
 def predicted_over_real(job, name, shape, passes=1):
     model = MODELS[name]()
     batch = {"batch_size": shape[0], "sequence_length": shape[1], "accumulation_steps": passes}
@@ -102,7 +114,7 @@ def predicted_over_real(job, name, shape, passes=1):
         llama() if name in PLANNED else model, job.size, **batch, **PLANNED.get(name, {}), **job.settings
     )
     memory._odd_factors.cache_clear()
-    with device_growth() as growth:
+    with unpacking_as_on_cuda(), device_growth() as growth:
         job.shard(model, optimizer := torch.optim.Adam([p for p in model.parameters() if p.requires_grad]))
         torch.accelerator.reset_peak_memory_stats()
         for _ in range(3):
@@ -146,8 +158,9 @@ QUICK = [
     ("gpt", "stage 3, bf16", "long"),
     ("gpt", "half offloaded", "short"),
     ("llama", "everything offloaded", "long"),
-    ("planned qlora", "stage 3", "long"),
-    ("experts", "stage 2, recomputed", "long"),
+    ("planned qlora", "stage 3", "short"),
+    ("qlora", "stage 2, recomputed", "long"),
+    ("experts", "optimizer offloaded", "short"),
 ]
 # Each model meets a third of the settings in each shape. Products in bf16 are too slow for the wide one.
 CASES = [

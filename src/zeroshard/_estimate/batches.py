@@ -1,7 +1,7 @@
 """From a batch's size to a step: what a model is called with, and what its loss is."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ def usual_loss(model: nn.Module, batch_size: int, sequence_length: int | None) -
 
 
 def _on_tokens(model: nn.Module, tokens: Tensor) -> Tensor:
-    accepted = inspect.signature(model.forward).parameters
+    accepted = _keywords(model)
     if "input_ids" not in accepted:
         logits = _result(model(tokens))
         return nn.functional.cross_entropy(logits.float().flatten(0, -2), tokens.new_zeros(logits.shape[:-1].numel()))
@@ -42,6 +42,14 @@ def _on_tokens(model: nn.Module, tokens: Tensor) -> Tensor:
     if getattr(getattr(model, "config", None), "use_cache", False):
         options["use_cache"] = False  # as the Trainer sets it
     return _result(model(**options)).float().mean()
+
+
+def _keywords(model: nn.Module) -> Collection[str]:
+    """A wrapper that names no arguments, as peft's and the compiler's, passes them on to the module inside."""
+    parameters = inspect.signature(model.forward).parameters
+    passes_on = all(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters.values())
+    inner = next(model.children(), None)
+    return _keywords(inner) if passes_on and inner is not None else parameters
 
 
 def _result(output: Any) -> Tensor:
