@@ -211,6 +211,25 @@ def test_nothing_stays_gathered_after_the_call_even_if_it_fails(ranks):
     run(ranks, left_behind, EMU)
 
 
+def freed_by_generating(job, clears_first):
+    model, optimizer = job.prepare(Writer())
+    job.backward(model(prompt(job)).sum())
+    optimizer.step()
+    before = zeroshard.stats(model).grad_bytes
+    if clears_first:
+        model.zero_grad()
+    model.generate(prompt(job), 3)
+    after_generating = zeroshard.stats(model).grad_bytes
+    model.zero_grad()
+    model(prompt(job))
+    return after_generating / before, zeroshard.stats(model).grad_bytes
+
+
+@pytest.mark.parametrize("clears_first", [True, full(False)])
+def test_cleared_gradients_make_room(ranks, clears_first):
+    assert run(ranks, freed_by_generating, EMU, clears_first) == [[not clears_first, 0]] * 2
+
+
 def pressed(job, seed, spare):
     """A program with a cache that grows and with sudden needs, under the least memory that it fits without keeping."""
     generator, weights = random.Random(seed), sum(p.nbytes for p in Writer().parameters())

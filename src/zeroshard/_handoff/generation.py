@@ -29,6 +29,7 @@ def _wrapped(sharded: Sharded, module: nn.Module, stock: Callable[..., Any]) -> 
         method = own or inspect.getattr_static(type(module), "generate").__get__(module, type(module))
         if sharded.engine.unsharder.keeper is not None:  # inside another `generate`
             return method(*args, **kwargs)
+        _free_cleared_gradients(sharded)
         with closing(Keeper(sharded)) as keeper, keeper.keeping():
             result = method(*args, **kwargs)
         return _streamed(sharded, result) if inspect.isgenerator(result) else result
@@ -36,6 +37,16 @@ def _wrapped(sharded: Sharded, module: nn.Module, stock: Callable[..., Any]) -> 
     if own is not None or not inspect.ismethod(module.generate):
         return functools.update_wrapper(generate, stock, updated=())
     return MethodType(functools.wraps(stock)(lambda _, /, *args, **kwargs: generate(*args, **kwargs)), module)
+
+
+def _free_cleared_gradients(sharded: Sharded) -> None:
+    """After `zero_grad()` their memory is for the weights and the cache. Before it, the next training pass looks."""
+    engine = sharded.engine
+    engine.check_alive()
+    for unit in engine.units:
+        sharded.bindings.notice(unit)
+    if not any(unit.gradient.present for unit in engine.units):
+        engine.vacate(announce=True)
 
 
 def _streamed(sharded: Sharded, tokens: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
