@@ -1,4 +1,4 @@
-"""Teaches accelerate, transformers and Lightning the device. Each knows only a closed list of them.
+"""Teaches accelerate, transformers, Lightning and bitsandbytes the device. Each knows only a closed list of them.
 
 They take seconds to import, so each is patched when the program imports it, or at once if it already has.
 """
@@ -16,6 +16,7 @@ def install():
         "accelerate.state": _patch_accelerate,
         "transformers.training_args": _patch_transformers,
         "lightning.pytorch": _patch_lightning,
+        "bitsandbytes.backends.default.ops": _patch_bitsandbytes,
     }
     for name in [name for name in patches if name in sys.modules]:
         patches.pop(name)(sys.modules[name])
@@ -132,3 +133,9 @@ def _patch_lightning(pytorch):
     # Its DDP strategy wraps the model on a CUDA stream, whatever the device.
     ddp = pytorch.strategies.DDPStrategy
     ddp._setup_model = lambda self, model: torch.nn.parallel.DistributedDataParallel(model, **self._ddp_kwargs)
+
+
+def _patch_bitsandbytes(ops):
+    """For a device that it does not know, it would spend many seconds on compiling its kernels."""
+    for name in ("_dequantize_4bit_compute", "_dequantize_blockwise_compute"):
+        setattr(ops, name, getattr(ops, name).__wrapped__)

@@ -19,6 +19,7 @@ from transformers import modeling_utils
 
 from zeroshard import ConfigError, lazy_init
 from zeroshard._api.launch import usable_accelerator
+from zeroshard._engine.device import trim_heap
 from zeroshard._job import current_job
 from zeroshard._plan.packed import bitsandbytes_bits, is_packed, is_wrapper, parts_of
 from zeroshard.hf._moving import FollowInputs
@@ -99,6 +100,8 @@ class _Mover:
             parameter.data = self._spill.mapped(parameter.data.cpu())
             if vars(parameter).get("CB") is not None:  # bitsandbytes' second name for 8-bit values
                 vars(parameter)["CB"] = parameter.data
+        if is_packed(parameter):
+            trim_heap()  # malloc would keep each tensor's temporaries
 
     def reserve(self, stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """The loader first takes device memory for the whole model, which may be more than there is."""
