@@ -26,7 +26,9 @@ _CONTEXT.set_forkserver_preload(_PRELOADED)
 def preload_what_tests_import():
     """Before any rank starts. Each new pool would otherwise spend seconds on importing these."""
     libraries = ["transformers.modeling_utils", "transformers.trainer", "peft", "lightning.pytorch"]
-    _CONTEXT.set_forkserver_preload(_PRELOADED + [name for name in libraries if name in sys.modules])
+    wanted = [name for name in libraries if name in sys.modules]
+    compiler = ["torch._inductor.compile_fx"] * ("peft" in wanted)  # which importing bitsandbytes brings in
+    _CONTEXT.set_forkserver_preload(_PRELOADED + wanted + compiler)
 
 
 class RankPools:

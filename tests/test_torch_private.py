@@ -480,6 +480,7 @@ def test_running_out_of_memory_in_backward_is_seen(monkeypatch):
 def _dtensors():
     grid, local = init_device_mesh("cpu", (1, 2), mesh_dim_names=("a", "b")), torch.full((1,), float(dist.get_rank()))
     assert private.flattened_group(grid).size() == 2
+    assert private.root_of(grid["b"]) is private.root_of(grid) is grid
 
     spec = private.dtensor_spec(mesh := grid["b"], (Shard(0),), (2,), torch.float32)
     first, second = private.dtensor_around(DTensor, local, spec), DTensor.from_local(torch.ones(3), mesh)

@@ -1,13 +1,14 @@
 """A model from the meta device is initialised after `shard`, and gets the weights of one unsharded process."""
 
 import copy
+import random
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import zeroshard
 from tests import devices
@@ -231,7 +232,7 @@ def with_dtensors(layout, weights=False, **settings):
     ("device", "layout", "settings"),
     [
         ("cpu", "sequence", {"stage": 3}),
-        ("cpu", "experts", {"stage": 1, "precision": "bf16"}),
+        full("cpu", "experts", {"stage": 1, "precision": "bf16"}),
         ("cpu", "tensor", {"stage": 2, "weights": True}),
         full("cpu", "experts", {"stage": 3, "weights": True, "memory": {"lazy_parameter_init": False}}),
         full("emu", "tensor", {"stage": 2, "precision": "bf16", **OFFLOAD}),
@@ -240,6 +241,52 @@ def with_dtensors(layout, weights=False, **settings):
 )
 def test_dtensors_get_their_boxes_of_the_whole_weights(ranks, device, layout, settings):
     ranks(4, device).run(with_dtensors, layout, **settings)
+
+
+WRITES = [
+    lambda w, other: nn.init.eye_(w),
+    lambda w, other: nn.init.sparse_(w, 0.4),
+    lambda w, other: nn.init.kaiming_normal_(w.T),
+    lambda w, other: nn.init.xavier_uniform_(w.data, generator=torch.Generator(w.device).manual_seed(1)),
+    lambda w, other: w.uniform_(-0.9, 0.9).erfinv_().clamp_(max=1),
+    lambda w, other: w.exponential_().log_(),
+    lambda w, other: w.copy_(other.t()),
+    lambda w, other: w.copy_(w.flip(0)),
+    lambda w, other: w.add_(w[0].clone()).fill_diagonal_(2),
+    lambda w, other: w.masked_fill_(other > 0, 0.5),
+    lambda w, other: w.__setitem__(([0, 3], [1, 1]), 7.0),
+    lambda w, other: [part.normal_(std=1 + number) for number, part in enumerate(w.chunk(3, 1))],
+    lambda w, other: [row.zero_() for row in list(w)[::2]],
+    lambda w, other: w.view(-1)[3:11].bernoulli_(0.5),
+    lambda w, other: torch.randn(w.shape, out=w.detach()),
+    lambda w, other: torch.div(other, other.norm() + 1, out=w.data),
+    lambda w, other: torch._foreach_mul_([w, other], 0.5),
+    lambda w, other: setattr(w, "data", nn.init.trunc_normal_(w.data.float()).to(w.dtype)),
+    lambda w, other: repr(w),
+]
+
+
+def writes_at_random(seed):
+    generator, mesh = random.Random(seed), layouts.mesh_of(dp=dist.get_world_size() // 2, tp=2)
+    dtype, placements = generator.choice([torch.float32, torch.float64]), [None, Replicate(), Shard(0), Shard(1)]
+    blanks = [(torch.empty(5, 5, dtype=dtype, device="meta"), generator.choice(placements)) for _ in range(4)]
+    model = nn.ParameterList(w if how is None else distribute_tensor(w, mesh["tp"], [how]) for w, how in blanks)
+    expected = nn.ParameterList(torch.empty(5, 5, dtype=dtype, device=devices.current()) for _ in range(4))
+    zeroshard.shard(model, mesh=mesh["dp"], stage=generator.randint(1, 3), precision=generator.choice([None, "bf16"]))
+    program = [(write, *generator.sample(range(4), 2)) for write in generator.sample(WRITES, len(WRITES))]
+    for each in (model, expected):
+        torch.manual_seed(seed)
+        with torch.no_grad():
+            for weight in each:
+                weight.normal_()
+            for write, first, second in program:
+                write(each[first], each[second])
+    assert_same(model, expected)
+
+
+@pytest.mark.parametrize(("size", "seed"), [(2, 0), *(full(2 + seed % 2 * 2, seed) for seed in range(1, 10))])
+def test_any_writes_give_what_they_give_unsharded(ranks, size, seed):
+    ranks(size).run(writes_at_random, seed)
 
 
 def with_ignored(settings):
