@@ -45,7 +45,7 @@ class Buffers:
         sizes: defaultdict[torch.dtype, int] = defaultdict(int)
         for number, buffer in sorted(self._current().items()):
             if number in shared and buffer.numel():
-                buckets[buffer.dtype].append(buffer)
+                buckets[buffer.dtype].append(verbatim(buffer))
                 sizes[buffer.dtype] += buffer.nbytes
                 if sizes[buffer.dtype] >= _BUCKET_BYTES:
                     self._broadcast(buckets.pop(buffer.dtype), broadcast)
@@ -67,6 +67,11 @@ class Buffers:
             return
         for buffer, values in zip(bucket, flat.split([buffer.numel() for buffer in bucket]), strict=True):
             overwrite(buffer, values.view(buffer.shape))
+
+
+def verbatim(tensor: Tensor) -> Tensor:
+    """A view whose copies keep every bit. Those of booleans would lose the mark of a tensor that has no values yet."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
 
 
 @torch.inference_mode()  # a buffer may have been made under it

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from zeroshard._engine.attach.buffers import overwrite
+from zeroshard._engine.attach.buffers import overwrite, verbatim
 from zeroshard._engine.attach.contexts import context_for
 from zeroshard._engine.proxy import Partners, Split
 from zeroshard._engine.schedule import Session
@@ -78,10 +78,10 @@ def equalize(tensors: list[Tensor], groups: list[dist.ProcessGroup], device: tor
     """Beside DTensors a plain tensor stands for equal replicas. All get the values of each group's first rank."""
     for tensor in tensors if groups else ():
         if not (isinstance(tensor, DTensor) or tensor.is_meta) and tensor.layout == torch.strided:
-            values = tensor.detach().to(device, memory_format=torch.contiguous_format, copy=True)
+            values = verbatim(tensor).detach().to(device, memory_format=torch.contiguous_format, copy=True)
             for group in groups:
                 dist.broadcast(values.view(-1).view(torch.uint8), group=group, group_src=0)
-            overwrite(tensor, values)
+            overwrite(verbatim(tensor), values)
 
 
 def _inside(place: Place, module: nn.Module, names: list[int], given: object) -> tuple[frozenset[int], str]:
