@@ -48,6 +48,7 @@ class Line:
         self.wait(arrived, what, timeout)
         message = self._unread.popleft()
         if "fail" in message:
+            self.monitor.check(_BLAME_SECS)  # it gets the same message, once it has acted on those before
             self.monitor.fail(message["fail"])
             self.monitor.check(_BLAME_SECS)
         if "bye" in message:
