@@ -89,7 +89,7 @@ def test_a_larger_batch_on_one_rank_makes_it_frugal_before_it_runs_over(ranks):
     outcomes = within(ranks, int(1.1 * peak_of(plain(ranks))), rows, setup=setup)
     assert_same_bits(outcomes, run(ranks, trains, setup, rows, stage=3))
     before, during, after = outcomes[1].chosen[3:]
-    assert "recomputed_blocks" not in before and during.items() >= FRUGAL.items()
+    assert not FRUGAL.items() & before.items() and during.items() >= FRUGAL.items()
     assert outcomes[0].chosen[4] == before and outcomes[0].chosen[5] == after != during
 
 
