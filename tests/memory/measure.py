@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import zeroshard
 from tests import devices
+from zeroshard._engine import sharded_of
 
 
 def resident(field="VmRSS"):
@@ -44,7 +45,10 @@ def drop_old_models():
     gc.collect()
     dist.barrier(devices.host_group())
     with torch.random.fork_rng(devices=[]):
-        zeroshard.shard(torch.nn.Linear(1, 1))  # by the end of a call that all make, each has heard from the others
+        last = sharded_of(zeroshard.shard(torch.nn.Linear(1, 1))[0]).engine
+    while not last.released:  # models are released in the order in which they were dropped
+        gc.collect()
+        time.sleep(0.005)
     held = None
     while held != (held := resident() >> 18 if devices.current().type == "cpu" else allocated()):
         time.sleep(0.03)
