@@ -27,8 +27,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # --- Tensors and their storage ----------------------------------------------------------------------------------------
 
-# Walking nested arguments has no public form that knows the containers which libraries register.
-tree_map_only: Any = torch.utils._pytree.tree_map_only
+
+def tree_map_only(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Walking nested arguments has no public form that knows the containers which libraries register."""
+    if type(tree) is Tensor:  # a walk takes far longer than most functions do, and leaves a cycle behind
+        return function(tree) if isinstance(tree, kind) else tree
+    return torch.utils._pytree.tree_map_only(kind, function, tree)
+
 
 # Assigned to `__torch_function__`, it keeps a tensor subclass from spreading to the results of its operations.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
