@@ -3,11 +3,14 @@
 import copy
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from accelerate.utils import TorchDynamoPlugin
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -15,6 +18,7 @@ import zeroshard
 import zeroshard.hf
 from tests.post_training.runs import STAGE3, assert_close, check_against_ddp, check_placed, on_each_device, run
 from tests.reference import full
+from zeroshard.hf import _saving
 
 
 def net(seed):
@@ -34,10 +38,10 @@ def two_models(folder, resume, calls):
     """Two models in a row learn from a frozen third."""
     accelerator = Accelerator(gradient_accumulation_steps=2)
     first, second, teacher = net(0), net(1), net(2)
-    optimizers = [adam(first, second)] if calls == "shared" else [adam(first), adam(second)]
+    optimizers = [adam(first, second)] if calls.startswith("shared") else [adam(first), adam(second)]
     scheduler = torch.optim.lr_scheduler.StepLR(optimizers[0], 2, 0.5)
     loader = DataLoader(torch.randn(16, 6), batch_size=2)
-    if calls == "models_first":
+    if calls in ("models_first", "shared_later"):
         first, second, optimizers = *map(accelerator.prepare, (first, second)), [*map(accelerator.prepare, optimizers)]
     elif calls == "optimizers_first":
         optimizers, (first, second) = accelerator.prepare(*optimizers), accelerator.prepare(first, second)
@@ -68,7 +72,8 @@ def two_models(folder, resume, calls):
 
 
 CALLS = [("one", 3), ("shared", 3), ("shared", 1), ("models_first", 3), ("optimizers_first", 2)]
-QUICK = [("one", 3, "emu"), ("shared", 3, "cpu"), ("optimizers_first", 2, "cpu")]
+CALLS += [("shared_later", 3), ("shared_later", 2)]
+QUICK = [("one", 3, "emu"), ("shared", 3, "cpu"), ("optimizers_first", 2, "cpu"), ("shared_later", 3, "cpu")]
 
 
 @pytest.mark.parametrize(
@@ -80,9 +85,94 @@ def test_two_models_and_a_frozen_one_equal_ddp_and_resume(ranks, tmp_path, calls
     assert not [name for name in os.listdir(tmp_path / "ours/checkpoint-2") if name.startswith(("model", "optim"))]
 
 
-def test_the_stock_accelerators_state_resumes_sharded(ranks, tmp_path):
-    expected = ranks(2).run(run, None, two_models, tmp_path, None, "one")
-    assert_close(ranks(2).run(run, STAGE3, two_models, tmp_path, tmp_path / "checkpoint-2", "one"), expected)
+@pytest.mark.parametrize("calls", ["one", full("shared_later")])
+def test_the_stock_accelerators_state_resumes_sharded(ranks, tmp_path, calls):
+    expected = ranks(2).run(run, None, two_models, tmp_path, None, calls)
+    assert_close(ranks(2).run(run, STAGE3, two_models, tmp_path, tmp_path / "checkpoint-2", calls), expected)
+
+
+def steps(accelerator, model, optimizer, numbers):
+    for number in numbers:
+        batch = torch.randn(2, 6, generator=torch.Generator().manual_seed(2 * number + dist.get_rank()))
+        accelerator.backward(model(batch.to(accelerator.device)).float().square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def round_a_prepared_model(folder, resume, frozen):
+    """DDP cannot wrap a model twice, so there the inner one is only moved."""
+    accelerator = Accelerator()
+    inner = accelerator.prepare_model(net(0).requires_grad_(not frozen), evaluation_mode=True)
+    model = nn.Sequential(inner, nn.BatchNorm1d(6, affine=False).eval(), net(1))
+    model, optimizer = accelerator.prepare(model, adam(model[2] if frozen else model))
+    check_placed(accelerator.unwrap_model(model)[2])
+    if resume:
+        accelerator.load_state(resume)
+    else:
+        steps(accelerator, model, optimizer, [0, 1])
+        accelerator.save_state(folder / "checkpoint-2")
+    steps(accelerator, model, optimizer, [2])
+    return weights(accelerator, model), optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize(("frozen", "device"), [(True, "cpu"), full(False, "cpu"), full(False, "emu")])
+def test_a_model_that_holds_a_prepared_one_has_the_rest_sharded(ranks, tmp_path, frozen, device):
+    check_against_ddp(ranks(2, device), tmp_path, round_a_prepared_model, frozen)
+
+
+def saved_by_rank_0(folder, resume, late):
+    """As in diffusers' scripts. The folder holds an older state."""
+    accelerator, model = Accelerator(), net(0)
+    model, optimizer = accelerator.prepare(model, adam(model))
+    if resume:
+        accelerator.load_state(resume)
+    else:
+        accelerator.save_state(folder / "checkpoint-2")
+        steps(accelerator, model, optimizer, [0, 1])
+        if late and not accelerator.is_main_process:
+            accelerator.wait_for_everyone()
+            accelerator.save_state(folder / "checkpoint-2")
+        elif accelerator.is_main_process:
+            with mock.patch.object(_saving, "PATIENCE_SECS", 0.05):
+                accelerator.save_state(folder / "checkpoint-2")
+            if late:
+                accelerator.wait_for_everyone()
+    steps(accelerator, model, optimizer, [2])
+    return weights(accelerator, model)
+
+
+@pytest.mark.parametrize(
+    ("late", "stage", "device"), [(False, 3, "cpu"), full(True, 3, "cpu"), full(False, 2, "emu"), full(False, 3, "emu")]
+)
+def test_rank_0_may_save_the_state_alone_or_long_before_the_others(ranks, tmp_path, late, stage, device):
+    check_against_ddp(ranks(2, device), tmp_path, saved_by_rank_0, late, settings=STAGE3 | {"stage": stage})
+
+
+def hook_that_writes_the_weights(folder):
+    accelerator = Accelerator()
+    model = accelerator.prepare(net(0))
+    for write in (torch.save, save_file):
+        path = folder / f"{write.__name__}-{dist.get_rank()}"
+        with accelerator.register_save_state_pre_hook(lambda _, states, __: write(states[0], path)):  # noqa: B023
+            accelerator.save_state(folder)
+        assert_close([(load_file if write is save_file else torch.load)(path)], weights(accelerator, model), 0)
+
+
+def test_a_hook_gets_weights_that_can_be_written_as_they_are(ranks, tmp_path):
+    ranks(2).run(run, STAGE3, hook_that_writes_the_weights, tmp_path)
+
+
+def compiled_by_regions():
+    accelerator = Accelerator(dynamo_plugin=TorchDynamoPlugin(backend="eager", use_regional_compilation=True))
+    model = nn.ModuleDict({"blocks": nn.ModuleList(nn.Linear(16, 16) for _ in range(2))})
+    model, optimizer = accelerator.prepare(model, adam(model))
+    check_placed(model)
+    assert set(map(id, model.parameters())) == set(map(id, optimizer.param_groups[0]["params"]))
+
+
+@pytest.mark.full
+def test_regional_compilation_keeps_the_sharded_parameters(ranks):
+    ranks(2).run(run, {**STAGE3, "precision": "bf16"}, compiled_by_regions)
 
 
 def hooked(folder):
@@ -157,6 +247,17 @@ def copied():
     assert_close(*weights(accelerator, first, average), tolerance=0)
 
 
+def copied_under_autocast():
+    accelerator, x = Accelerator(mixed_precision="bf16"), torch.ones(1, 6)
+    average = copy.deepcopy(model := accelerator.prepare(net(0)))
+    assert torch.equal(accelerator.unwrap_model(copy.deepcopy(model), keep_fp32_wrapper=False)(x), net(0)(x))
+    assert torch.equal(accelerator.prepare(average)(x), model(x))
+
+
+def test_a_copy_of_a_model_under_autocast_can_be_unwrapped_or_prepared(ranks):
+    ranks(2).run(run, STAGE3, copied_under_autocast)
+
+
 def test_a_copy_of_a_prepared_model_is_prepared_by_itself(ranks):
     ranks(2).run(run, {**STAGE3, "units": [nn.Linear, nn.Conv1d]}, copied)
 
@@ -180,9 +281,9 @@ def test_keep_fp32_may_name_an_argument_that_only_one_model_has(ranks, kept):
     assert seen == [(torch.bfloat16, torch.bfloat16, 999.0)] * 2
 
 
-def overflowing():
+def overflowing(spanning):
     accelerator = Accelerator()
-    model = net(0)
+    model = nn.Sequential(*accelerator.prepare(net(0), net(1))) if spanning else net(0)
     model, optimizer = accelerator.prepare(model, adam(model))
     skipped = []
     for factor in (1.0, 1e9 if dist.get_rank() else 1.0, 1.0):
@@ -195,16 +296,17 @@ def overflowing():
 
 
 @on_each_device
-def test_fp16_in_the_settings_makes_an_unchanged_loop_scale_its_loss(ranks, device):
+@pytest.mark.parametrize("spanning", [False, full(True)])
+def test_fp16_in_the_settings_makes_an_unchanged_loop_scale_its_loss(ranks, device, spanning):
     settings = {**STAGE3, "precision": "fp16", "grad_scaler": {"init_scale": 64}}
-    assert ranks(2, device).run(run, settings, overflowing) == [([False, True, False], 32)] * 2
+    assert ranks(2, device).run(run, settings, overflowing, spanning) == [([False, True, False], 32)] * 2
 
 
 def refusals(folder):
     accelerator = Accelerator()
-    first, second = accelerator.prepare(net(0), net(1))
+    first, _ = accelerator.prepare(net(0), net(1))
     with pytest.raises(zeroshard.ConfigError, match=r"AdamW trains both.*one prepare\(\) call"):
-        accelerator.prepare(adam(first, second))
+        accelerator.prepare(adam(first, net(2)))
     accelerator.save_state(folder)
     accelerator.prepare(net(2))
     with pytest.raises(zeroshard.CheckpointError, match=r"no folder zeroshard_2.*same models"):

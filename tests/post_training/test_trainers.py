@@ -1,5 +1,6 @@
 """Other subclasses of the stock Trainer, against the same script under DDP."""
 
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,8 @@ from safetensors.torch import save_file
 
 import zeroshard
 import zeroshard.hf
+from tests.checkpoint import switching
+from tests.checkpoint.test_deepspeed import KEPT
 from tests.post_training.runs import (
     STAGE3,
     arguments,
@@ -139,6 +142,70 @@ def sampling_first(folder, resume, path):
 @pytest.mark.full
 def test_a_script_may_generate_on_the_device_before_it_trains(ranks, tmp_path, hub):
     check_against_ddp(ranks(2, "emu"), tmp_path, sampling_first, hub["llama"], resumes=False)
+
+
+def trainer_of(model, folder, trainer_class=tf.Trainer):
+    return trainer_class(
+        model, tf.TrainingArguments(**arguments(folder, max_steps=2)), None, tokens(16, 0), tokens(4, 1)
+    )
+
+
+def evaluating_a_checkpoint(folder, resume, path):
+    trainer_of(tf.AutoModelForCausalLM.from_pretrained(path), folder).train()
+    dist.barrier()
+    trainer = trainer_of(tf.AutoModelForCausalLM.from_pretrained(path), folder)
+    trainer._load_from_checkpoint(str(folder / "checkpoint-2"))
+    return trainer.evaluate()["eval_loss"]
+
+
+class ReturnsNoOptimizer(tf.Trainer):
+    def create_optimizer(self):
+        super().create_optimizer()
+
+
+def changed_after_evaluating(folder, resume, path):
+    model = tf.AutoModelForCausalLM.from_pretrained(path)
+    model.model.requires_grad_(False)
+    trainer = trainer_of(model, folder, ReturnsNoOptimizer)
+    if isinstance(trainer.accelerator, zeroshard.hf.Accelerator):  # after this the stock Trainer would leave out DDP
+        trainer.evaluate()
+    model.requires_grad_(True)
+    trainer.args.learning_rate = 0.03
+    return finish(trainer, resume)
+
+
+def adapters_on_a_trained_model(folder, resume, path):
+    import peft
+
+    trainer_of(model := tf.AutoModelForCausalLM.from_pretrained(path), folder / "first").train()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    trainer = tf.Trainer(model, tf.TrainingArguments(**arguments(folder)), train_dataset=tokens(16, 0))
+    trainer.train(resume and str(resume))
+    return model.state_dict()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("script", [evaluating_a_checkpoint, changed_after_evaluating, adapters_on_a_trained_model])
+def test_scripts_that_do_more_than_train_equal_ddp(ranks, tmp_path, hub, script):
+    check_against_ddp(ranks(2), tmp_path, script, hub["llama"], resumes=script is adapters_on_a_trained_model)
+
+
+def resume_from_deepspeed(folder):
+    model, optimizer = switching.start(1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    trainer = tf.Trainer(model, tf.TrainingArguments(**arguments(folder)), optimizers=(optimizer, schedule))
+    if dist.get_rank() == 0:
+        torch.save(schedule.state_dict(), folder / "scheduler.pt")
+    dist.barrier()
+    trainer._load_from_checkpoint(str(folder))
+    trainer._load_optimizer_and_scheduler(str(folder))
+    return switching.state(*switching.train(model, optimizer, range(3, 6)))
+
+
+@pytest.mark.full
+def test_a_checkpoint_that_holds_deepspeeds_state_resumes_with_it(ranks, tmp_path):
+    for result in ranks(2).run(run, STAGE3, resume_from_deepspeed, shutil.copytree(KEPT / "stage-3", tmp_path / "run")):
+        switching.assert_close(result, switching.never_switched())
 
 
 def without_a_hook(folder, path):

@@ -1,17 +1,17 @@
 """Accelerate's Accelerator, with `shard` where it would wrap a model in DistributedDataParallel."""
 
 import os
-from collections import UserDict
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import accelerate
 import torch
 from accelerate import DistributedType
+from accelerate.utils import DynamoBackend, compile_regions_deepspeed
 from torch import nn
 from torch.optim import Optimizer
 
@@ -19,20 +19,24 @@ import zeroshard
 from zeroshard import CheckpointError, ConfigError, UnsupportedError
 from zeroshard._config import Verdict
 from zeroshard._config.messages import log_once_per_job
+from zeroshard._engine import MODELS, patch_of
 from zeroshard._overrides import require_attributes, require_overridden
 from zeroshard.hf import _sharding
 from zeroshard.hf._request import Request, Source, count_ranks
-from zeroshard.hf._sharding import innermost, is_sharded, optimizers_of, parameters_of, root_of
+from zeroshard.hf._saving import WeightsOnDemand, is_left_to_rank_0
+from zeroshard.hf._sharding import innermost, is_sharded, needs_sharding, optimizers_of, root_of
+from zeroshard.hf._spanning import in_step_with_parts, span
 
 SHARDS = "zeroshard"  # the folder inside a library's checkpoint that holds weights and optimizer state
 _TESTED = "accelerate==1.16.*"
 _PRIVATE = ("_models", "_optimizers", "_save_model_state_pre_hook", "_load_model_state_pre_hook")
+_PREPARED = "_is_accelerate_prepared"
 _OTHER_ENGINES = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
 _LOOP_KEYS = ("gradient_clipping", "optimizer", "scheduler")
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """Accelerate's Accelerator, whose `prepare` shards every model. All ranks must prepare, save and load alike.
+    """Accelerate's Accelerator, whose `prepare` shards every model. All ranks must prepare and load alike.
 
     Args:
         zeroshard: A `Config`, a dict of its fields, or the path of a config file, DeepSpeed's and Accelerate's
@@ -60,10 +64,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> Any:
         _shard(self, {model: device_placement}, [])
         # `evaluation_mode` gives autocast and torch.compile without DistributedDataParallel.
-        return super().prepare_model(model, False if is_sharded(model) else device_placement, evaluation_mode=True)
+        if not is_sharded(model) or getattr(model, _PREPARED, False):
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+        if model in MODELS:  # a copy has no autocast, and so must not pass for prepared
+            patch_of(model).set(_PREPARED, False)
+            patch_of(model).set("_original_forward", None)
+        with _compiling_regions_in_place(self.state.dynamo_plugin, model):
+            return super().prepare_model(model, device_placement=False, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
-        _check_one_root(self, optimizer)
+        span(innermost(optimizer))
         return super().prepare_optimizer(optimizer, device_placement=False)  # placing its state would gather it
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
@@ -78,18 +88,31 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **kwargs: Any) -> Any:
         models, hooks = list(self._models), list(self._save_model_state_pre_hook.values())
+        roots, named = _roots(self), self.project_configuration.automatic_checkpoint_naming  # which needs all ranks
+        alone = bool(roots) and not named and is_left_to_rank_0(roots[SHARDS][0], output_dir)
+        gathers = alone and self.is_main_process
+        if gathers:
+            log_once_per_job(
+                "Only rank 0 has come to save_state(), so it gathers the state in its host memory, and writes the "
+                "stock Accelerator's files. Call it on all ranks to gather nothing."
+            )
 
         def run_hooks(unsharded: list[nn.Module], weights: list[Any], folder: str) -> None:
             given = iter(weights)
-            everything = [next(given) if model in unsharded else _WeightsOnDemand(model) for model in models]
+            everything = [next(given) if model in unsharded else WeightsOnDemand(model) for model in models]
             for hook in hooks:
                 hook(models, everything, folder)
-            weights[:] = [each for each in everything if not isinstance(each, _WeightsOnDemand)]
+            weights[:] = [each for each in everything if gathers or not isinstance(each, WeightsOnDemand)]
 
-        with _only_unsharded(self, _save_model_state_pre_hook={0: run_hooks}):
+        optimizers = self._optimizers if gathers else _unsharded_optimizers(self)
+        with _only_unsharded(self, _optimizers=optimizers, _save_model_state_pre_hook={0: run_hooks}):
             location = super().save_state(output_dir, safe_serialization, **kwargs)
-        for name, (root, optimizers) in _roots(self).items():
-            zeroshard.save(Path(location, name), root, optimizers)
+        with in_step_with_parts(map(innermost, self._optimizers)):
+            for name, (root, parts) in roots.items():
+                if not alone:
+                    zeroshard.save(Path(location, name), root, parts)
+                elif gathers and Path(location, name).exists():  # `load_state` would prefer this older state
+                    shutil.rmtree(Path(location, name))
         return location
 
     def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any) -> None:
@@ -100,7 +123,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             """Accelerate loads what is in its two lists afterwards. Hooks come last, so that what they load stays."""
             ours = Path(folder, SHARDS).exists()
             if ours:
-                _load_roots(roots, folder)
+                with in_step_with_parts(map(innermost, optimizers)):
+                    _load_roots(roots, folder)
             else:  # the stock Accelerator wrote it
                 stock_optimizers[:] = optimizers
             left[:] = models
@@ -108,6 +132,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 hook(left, folder)
             left[:] = [model for model in left if not (ours and is_sharded(model))]
 
+        if roots:  # a whole optimizer's state need not fit the device
+            kwargs.setdefault("map_location", "cpu")
         with _only_unsharded(self, _optimizers=stock_optimizers, _load_model_state_pre_hook={0: load_and_run_hooks}):
             super().load_state(input_dir, load_kwargs, **kwargs)
 
@@ -145,12 +171,10 @@ def configure(accelerator: accelerate.Accelerator, request: Request) -> None:
 
 
 def _shard(accelerator: Accelerator, placements: dict[nn.Module, bool | None], optimizers: list[Optimizer]) -> None:
-    models = [model for model in placements if not is_sharded(model)]
+    models = [model for model in placements if needs_sharding(model)]
     if not models:
         return
     optimizers = [innermost(each) for each in (*accelerator._optimizers, *optimizers)]
-    for optimizer in optimizers:
-        _check_one_root(accelerator, optimizer)
     for group in _sharding.connected(models, optimizers):
         request, placement = accelerator._zeroshard, placements[group[0]]
         request = replace(request, keywords=_sharding.selections_within(group, request))
@@ -166,15 +190,17 @@ def _left_to_script(request: Request) -> list[str]:
     return [key for key in chores if key.startswith(_LOOP_KEYS) and request.value(key) not in (None, "auto")]
 
 
-def _check_one_root(accelerator: Accelerator, optimizer: Optimizer) -> None:
-    trained = parameters_of(optimizer).keys()
-    for root, _ in _roots(accelerator).values():
-        own = parameters_of(root).keys()
-        if not trained.isdisjoint(own) and not trained <= own:
-            raise ConfigError(
-                f"The {type(innermost(optimizer)).__name__} trains both the {type(root).__name__} that was prepared "
-                "earlier and other parameters. Pass it and all the models that it trains to one prepare() call."
-            )
+@contextmanager
+def _compiling_regions_in_place(plugin: Any, model: nn.Module) -> Iterator[None]:
+    """Accelerate would compile shallow copies of the blocks, and a copy is not sharded."""
+    backend = plugin.backend
+    if plugin.use_regional_compilation and backend != DynamoBackend.NO:
+        compile_regions_deepspeed(model, **plugin.to_kwargs())
+        plugin.backend = DynamoBackend.NO
+    try:
+        yield
+    finally:
+        plugin.backend = backend
 
 
 def _roots(accelerator: Accelerator) -> dict[str, tuple[nn.Module, list[Optimizer]]]:
@@ -198,29 +224,18 @@ def _load_roots(roots: dict[str, tuple[nn.Module, list[Optimizer]]], folder: str
 
 
 def _unsharded_optimizers(accelerator: Accelerator) -> list[Optimizer]:
-    ours = [optimizer for _, optimizers in _roots(accelerator).values() for optimizer in optimizers]
-    return [optimizer for optimizer in accelerator._optimizers if innermost(optimizer) not in ours]
+    roots = [root for root, _ in _roots(accelerator).values()]
+    return [each for each in accelerator._optimizers if not any(optimizers_of(root, [each]) for root in roots)]
 
 
 @contextmanager
 def _only_unsharded(accelerator: Accelerator, **attributes: Any) -> Iterator[None]:
     """Accelerate saves and loads all else: schedulers, samplers, the scaler, random states and registered objects."""
     models = [model for model in accelerator._models if not is_sharded(model)]
-    attributes = {"_models": models, "_optimizers": _unsharded_optimizers(accelerator), **attributes}
+    attributes = {"_models": models, **attributes}
     before = {name: getattr(accelerator, name) for name in attributes}
     accelerator.__dict__.update(attributes)
     try:
         yield
     finally:
         accelerator.__dict__.update(before)
-
-
-class _WeightsOnDemand(UserDict[str, Any]):
-    """A sharded model's entry in the `weights` that a hook gets. Most hooks never read it, so it is gathered late."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-
-    @cached_property
-    def data(self) -> dict[str, Any]:  # type: ignore[override]
-        return self._model.state_dict()

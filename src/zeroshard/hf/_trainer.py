@@ -20,10 +20,12 @@ from zeroshard.hf._accelerator import SHARDS, Accelerator, configure
 from zeroshard.hf._arguments import reconcile
 from zeroshard.hf._moving import FollowInputs
 from zeroshard.hf._request import Request, Source
-from zeroshard.hf._sharding import innermost, is_sharded, root_of, shard_together, sharded_with
+from zeroshard.hf._sharding import innermost, is_sharded, needs_sharding, root_of, shard_together, sharded_with
+from zeroshard.hf._spanning import in_step_with_parts, parts_of
 from zeroshard.hf._subclasses import with_base
 
 _TESTED = "transformers==5.27.*"
+_OPTIMIZERS_ARGUMENTS = ("optim", "learning_rate", "weight_decay", "adam_")  # how their names start
 
 
 class Trainer(transformers.Trainer):
@@ -54,6 +56,7 @@ class ShardingTrainer(transformers.Trainer):
     _zeroshard_request: Request
     _zeroshard_prepared: nn.Module | None = None
     _zeroshard_movers: tuple[FollowInputs, ...] = ()
+    _zeroshard_early: tuple[Any, Any] = None, None  # an optimizer that was made before training, and what decided it
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require_overridden(ShardingTrainer, transformers.Trainer, tested=_TESTED)
@@ -71,12 +74,15 @@ class ShardingTrainer(transformers.Trainer):
         if device.type != "cpu" and not is_sharded(model):
             self._zeroshard_movers += (FollowInputs(model, device),)
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        (early, recipe), self._zeroshard_early = self._zeroshard_early, (None, None)
+        if early is not None and self.optimizer is early and recipe != _optimizers_recipe(self):
+            self.optimizer = None  # the stock Trainer would make it only now
+        return super().train(*args, **kwargs)
+
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         """Training and evaluation both come through here."""
-        if self._zeroshard_prepared is not self.model:
-            _shard(self)
-            self.model_wrapped = self.accelerator.prepare_model(self.model)
-            self._zeroshard_prepared = self.model
+        _prepare(self)
         assert self.model_wrapped is not None
         return self.model_wrapped
 
@@ -100,25 +106,27 @@ class ShardingTrainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.lr_scheduler is not None
-        _save_shards(self, output_dir, innermost(self.optimizer))
+        with in_step_with_parts([optimizer := innermost(self.optimizer)]):
+            _save_shards(self, output_dir, parts_of(optimizer))
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        """This runs before `shard`, so only the stock Trainer's checkpoints are read here."""
-        if not Path(resume_from_checkpoint, SHARDS).exists():
+        """Scripts call this too, to evaluate a checkpoint, so the weights are not left to the next method."""
+        if (shards := _shards_in(resume_from_checkpoint, self.model)) is None:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            _prepare(self)
+            zeroshard.load(shards, root_of(self.model))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        assert checkpoint is not None and self.lr_scheduler is not None
-        shards, schedule = Path(checkpoint, SHARDS), Path(checkpoint, SCHEDULER_NAME)
-        if not shards.exists():
+        if checkpoint is None or (shards := _shards_in(checkpoint, self.model)) is None:
             super()._load_optimizer_and_scheduler(checkpoint)
-        elif schedule.exists():
-            zeroshard.load(shards, root_of(self.model), innermost(self.optimizer))
+        elif (schedule := Path(checkpoint, SCHEDULER_NAME)).exists():  # not with save_only_model
+            assert self.lr_scheduler is not None
+            with in_step_with_parts([optimizer := innermost(self.optimizer)]):
+                zeroshard.load(shards, root_of(self.model), parts_of(optimizer))
             self.lr_scheduler.load_state_dict(torch.load(schedule, weights_only=True))
-        else:  # it was written with save_only_model
-            zeroshard.load(shards, root_of(self.model))
 
     def _load_best_model(self) -> None:
         assert self.state.best_model_checkpoint is not None
@@ -129,25 +137,46 @@ class ShardingTrainer(transformers.Trainer):
         self.accelerator.wait_for_everyone()  # rank 0 deletes checkpoints next
 
 
+def _prepare(trainer: ShardingTrainer) -> None:
+    if trainer._zeroshard_prepared is not trainer.model:
+        _shard(trainer)
+        trainer.model_wrapped = trainer.accelerator.prepare_model(trainer.model)
+        trainer._zeroshard_prepared = trainer.model
+
+
 def _shard(trainer: ShardingTrainer) -> None:
     model, request = trainer.model, trainer._zeroshard_request
     for mover in trainer._zeroshard_movers:
         mover.remove()
-    if not is_sharded(model):
-        # The optimizer decides where the cuts fall, so it is made now even if evaluation comes first.
-        shard_together([model], [trainer.create_optimizer()], request, trainer.args.device)
+    if needs_sharding(model):
+        if trainer.optimizer is None:  # it decides where the cuts fall, so it is made even if evaluation comes first
+            trainer.create_optimizer()
+            trainer._zeroshard_early = trainer.optimizer, _optimizers_recipe(trainer)
+        shard_together([model], [trainer.optimizer], request, trainer.args.device)
     elif trainer._zeroshard_source is not None:
         earlier = sharded_with(model)
         if earlier is None or (earlier.config, earlier.keywords) != (request.config, request.keywords):
             raise ConfigError("The model is already sharded, so zeroshard= cannot apply. Leave it out.")
 
 
-def _save_shards(trainer: ShardingTrainer, output_dir: str, optimizer: Any) -> None:
-    path, model = Path(output_dir, SHARDS), trainer.model
-    if _has_adapters(model):
-        save_without_base(path, root_of(model), optimizer, also=_adapter_parameters(model))
+def _optimizers_recipe(trainer: ShardingTrainer) -> Any:
+    arguments = {name: value for name, value in vars(trainer.args).items() if name.startswith(_OPTIMIZERS_ARGUMENTS)}
+    return arguments, [parameter.requires_grad for parameter in trainer.model.parameters()]
+
+
+def _shards_in(checkpoint: str, model: nn.Module) -> Path | None:
+    """Ours, or else DeepSpeed's, unless those lack a frozen base."""
+    if (ours := Path(checkpoint, SHARDS)).exists():
+        return ours
+    return Path(checkpoint) if Path(checkpoint, "latest").is_file() and not _has_adapters(model) else None
+
+
+def _save_shards(trainer: ShardingTrainer, output_dir: str, optimizers: Any) -> None:
+    path, root = Path(output_dir, SHARDS), root_of(trainer.model)
+    if adapted := _adapted_in(root):
+        save_without_base(path, root, optimizers, also=[p for model in adapted for p in _adapter_parameters(model)])
     else:
-        zeroshard.save(path, root_of(model), optimizer)
+        zeroshard.save(path, root, optimizers)
 
 
 def _exports(trainer: ShardingTrainer) -> bool:
@@ -173,6 +202,11 @@ def _export(trainer: ShardingTrainer, output_dir: str) -> None:
 
 def _has_adapters(model: nn.Module) -> bool:
     return hasattr(model, "peft_config")
+
+
+def _adapted_in(model: nn.Module) -> list[nn.Module]:
+    """It may lie inside a model of another library's, as with sentence-transformers."""
+    return [model] if _has_adapters(model) else [each for child in model.children() for each in _adapted_in(child)]
 
 
 def _ungathered_state(model: nn.Module) -> dict[str, Tensor]:
