@@ -1,6 +1,9 @@
 """Blocks that are hard to run twice, and a budget beside the other features."""
 
+import collections
 import copy
+import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -12,10 +15,10 @@ from tests import devices, emulator
 from tests.budget.runs import ROWS, SETUP, WIDTH, assert_same_bits, peak_of, trains, within
 from tests.memory.measure import drop_old_models
 from tests.meshes import layouts
-from tests.models import Block, Net
+from tests.models import Block, Net, train
 from tests.pipelines.runs import Alone, Pipeline
 from tests.quantised import models as quantised
-from tests.reference import full, run
+from tests.reference import compare, full, run
 
 
 class Meddling(Block):
@@ -76,6 +79,83 @@ def meddles(job):
 def test_a_block_that_changes_its_inputs_and_attributes_is_recomputed_unnoticed(ranks, device, settings):
     setup = SETUP | {"device": device, "stage": 3}
     torch.testing.assert_close(run(ranks, meddles, setup, **settings), run(ranks, meddles, setup), rtol=0, atol=0)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    inner: object
+
+
+class Ledger:
+    def __init__(self):
+        self.losses, self.calls = [], 0
+
+
+LEDGER = Ledger()
+
+
+class OnGraphs(Block):
+    """As a layer of a graph network, it keeps its result in the object that it is given."""
+
+    def __init__(self):
+        super().__init__()
+        self.schedule = Ledger()
+
+    def forward(self, batch):
+        self.schedule.calls += 1
+        features = batch.inner.features
+        x = features["x"] * torch.rand((), generator=batch.inner.generator).item() / self.schedule.calls
+        LEDGER.losses.append(x.square().mean())
+        features["x"] = super().forward(x)
+
+
+class GraphNet(Net):
+    def __init__(self):
+        super().__init__(depth=0)
+        self.blocks.extend(OnGraphs() for _ in range(3))
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        features = collections.OrderedDict(x=self.stem(x))
+        batch = Slotted(types.SimpleNamespace(features=features, generator=self.generator))
+        for block in self.blocks:
+            block(batch)
+        extra, LEDGER.losses = sum(LEDGER.losses), []
+        return self.head(features["x"]) + extra
+
+
+def on_graphs(job):
+    model, optimizer = job.prepare(GraphNet())
+    return train(job, model, optimizer), model, len(LEDGER.losses)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"memory_budget": "1GiB"}, full({"device": "emu", "stage": 3, "recomputed_blocks": 3})],
+    ids=str,
+)
+def test_so_is_one_that_changes_objects_among_its_arguments_attributes_and_globals(ranks, settings):
+    compare(ranks, on_graphs, {"ranks": 2}, **settings)
+
+
+class Halves(Block):
+    def forward(self, x):
+        return super().forward(0.5 * (x if torch.is_tensor(x) else x[0]))
+
+
+def overwrites_an_input(job, nested):
+    model = Net(depth=0)
+    model.blocks.append(Halves())
+    job.prepare(model)
+    x = model.stem(job.data(4, 7))
+    x += model.blocks[0]((x,) if nested else x)
+    with pytest.raises(zeroshard.UnsupportedError, match="activation_checkpointing=False"):
+        x.sum().backward()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_input_that_is_overwritten_before_the_second_run_is_refused(ranks, nested):
+    run(ranks, overwrites_an_input, {"ranks": 1}, nested, recomputed_blocks=1)
 
 
 def with_collectives(layout, budget):

@@ -45,7 +45,7 @@ def recomputed_block(
         return _Call(), stack
 
     @ours
-    def begin_run(call: _Call) -> ExitStack:
+    def begin_run(call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExitStack:
         stack, meter = ExitStack(), meter_now()
         if call.replay is not None:
             stack.enter_context(call.replay.again())
@@ -53,7 +53,7 @@ def recomputed_block(
                 meter.recompute(place)
                 stack.enter_context(watching_saves(meter.note))
         elif torch.is_grad_enabled():
-            call.replay = Replay(module, attributes=not always)
+            call.replay = Replay(module, [*args, *kwargs.values()], attributes=not always)
             stack.callback(call.replay.end_first_run)
             if meter is not None and not always:
                 stack.enter_context(watching_saves(functools.partial(meter.saved_inside, place)))
@@ -61,7 +61,7 @@ def recomputed_block(
 
     @skipped
     def each_run(*args: Any, _zeroshard_call: _Call, **kwargs: Any) -> Any:
-        stack = begin_run(_zeroshard_call)
+        stack = begin_run(_zeroshard_call, args, kwargs)
         try:
             return run(*args, **kwargs)
         finally:

@@ -1,8 +1,9 @@
 """Python's side of a recomputation. PyTorch replays its own generators, and the engine the buffers."""
 
 import copy
+import inspect
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from zeroshard._budget.activations import require_version
+from zeroshard._budget.snapshot import Snapshot
 from zeroshard._engine.device import plain
-from zeroshard._torch_private import never_compiled, saved_tensor_hooks, tree_map_only, version_of
+from zeroshard._errors import UnsupportedError
+from zeroshard._torch_private import never_compiled, saved_tensor_hooks, tree_map_only, version_counter_of, version_of
 
 _Access = tuple[Callable[[], Any], Callable[[Any], Any]]  # reads some state, and sets it
 _Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
 _PYTORCHS = vars(nn.Module()).keys() - {"training"}
 _SMALL = 1 << 16  # elements. The copy of a larger tensor is kept only if its version shows a write
+_OVERWRITTEN = (
+    "{} was overwritten in place, so the block cannot be recomputed. Write `x = x + y` for `x += y`, or pass "
+    "activation_checkpointing=False to shard()."
+)
 
 
 @dataclass(slots=True)
@@ -34,14 +41,22 @@ class _Found:
 class Replay:
     """What one call of a block finds, so that a second run can find the same and leave no trace."""
 
-    def __init__(self, block: nn.Module, *, attributes: bool) -> None:
-        """`attributes` includes the modules' own, such as a counter of calls or a list of losses."""
-        tables = [vars(module) for module in block.modules()]
-        self._generators: list[_Access] = [_access(random), _access(np.random)]
-        self._generators += [_access(v) for table in tables for v in table.values() if isinstance(v, _Generator)]
-        self._drawn = [read() for read, _ in self._generators]
+    def __init__(self, block: nn.Module, arguments: Iterable[Any], *, attributes: bool) -> None:
+        """`attributes` includes the modules' own, such as a counter of calls, and globals, such as a list of losses."""
+        modules, self._name = list(block.modules()), type(block).__name__
+        tables = [vars(module) for module in modules]
         self._tables, self._tensors = tables if attributes else [], list[_Found]()
         self._found = tree_map_only((Tensor, set), self._keep, self._attributes())  # it copies lists and dicts
+        # Tensors that are arguments themselves are the checkpoint's to keep, or to offload.
+        self._given = Snapshot(value for value in arguments if not isinstance(value, Tensor))
+        self._versions = [(x, version_of(x)) for x in self._given.leaves if type(x) is Tensor and not x.is_inference()]
+        named = [value for cls in dict.fromkeys(map(type, modules)) if attributes for value in _globals_of(cls)]
+        self._around = Snapshot([*(value for table in self._found for value in table.values()), *named], _cut_off)
+        near = [*self._given.leaves, *self._around.leaves, *(value for table in tables for value in table.values())]
+        generators = {id(value): value for value in near if isinstance(value, _Generator)}
+        self._generators = [_access(each) for each in (random, np.random, *generators.values())]
+        self._drawn = [read() for read, _ in self._generators]
+        self._around.leaves.clear()
 
     def end_first_run(self) -> None:
         for found in self._tensors:
@@ -50,10 +65,13 @@ class Replay:
 
     @contextmanager
     def again(self) -> Iterator[None]:
+        if any(version_of(tensor) != version for tensor, version in self._versions):
+            raise UnsupportedError(_OVERWRITTEN.format(f"A tensor inside an argument of {self._name}"))
         current = [read() for read, _ in self._generators], self._attributes()
         self._write(self._drawn, tree_map_only((_Found, set), _as_found, self._found))
         try:
-            yield
+            with self._around.again(), self._given.again():
+                yield
         finally:
             self._write(*current)
 
@@ -63,10 +81,8 @@ class Replay:
     def _keep(self, value: Any) -> Any:
         if isinstance(value, set):
             return copy.copy(value)
-        if value.grad_fn is not None:  # or each step's graph would keep the one before it alive
-            return value.detach().requires_grad_()
         if type(value) is not Tensor or value.requires_grad or value.is_inference():
-            return value
+            return _cut_off(value)
         self._tensors.append(_Found(value, version_of(value), value.clone()))
         return self._tensors[-1]
 
@@ -77,6 +93,18 @@ class Replay:
             for name in table.keys() - _PYTORCHS - values.keys():
                 del table[name]
             table.update(values)
+
+
+def _cut_off(value: Any) -> Any:
+    """Without its graph, or each step's would keep the one before it alive."""
+    return value.detach().requires_grad_() if isinstance(value, Tensor) and value.grad_fn is not None else value
+
+
+def _globals_of(cls: type[nn.Module]) -> list[Any]:
+    """Those that its `forward` names."""
+    if not inspect.isfunction(forward := inspect.unwrap(cls.forward)):
+        return []
+    return [forward.__globals__[name] for name in forward.__code__.co_names if name in forward.__globals__]
 
 
 def _as_found(value: Any) -> Any:
@@ -100,6 +128,7 @@ class _Input:
     version: int
     before: Tensor | None
     overwritten: bool = False
+    counter: Tensor | None = None  # it shares the saved tensor's version, and not its memory
 
 
 class Inputs:
@@ -124,6 +153,8 @@ class Inputs:
 
         @never_compiled
         def unpack(each: _Input) -> Tensor:
+            if each.counter is not None and version_of(each.counter) != each.version:
+                raise UnsupportedError(_OVERWRITTEN.format("After a block had returned, its input"))
             tensor: Tensor = outer[1](each.saved) if outer else require_version(each.saved, each.version)
             return tensor.clone() if each.overwritten else tensor
 
@@ -135,4 +166,6 @@ class Inputs:
             if version_of(each.saved) != each.version and each.before is not None:
                 each.saved, each.version, each.overwritten = each.before, version_of(each.before), True
                 self.may_change = True
+            with plain():
+                each.counter = version_counter_of(each.saved) if each.before is not None else None
             each.saved, each.before = outer[0](each.saved) if outer else each.saved.detach(), None
