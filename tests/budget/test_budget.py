@@ -157,11 +157,21 @@ class Wrapped(nn.Module):
         self.net = Net(depth=6, width=WIDTH)
         self.blocks = self.net.blocks
 
+    rounds = 1
+
     def forward(self, batch):
         x = self.net.stem(batch())
-        for index, block in enumerate(reversed(self.blocks)):
+        for index, block in enumerate([*reversed(self.blocks)] * self.rounds):
             x = checkpoint(block, x, use_reentrant=index == 4) if index in (2, 4) else block(x=x)
         return self.net.head(x)
+
+
+def fails_on_a_large_batch(job, model):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    with model.blocks[0].up.register_forward_hook(fail), pytest.raises(torch.OutOfMemoryError):
+        model(functools.partial(job.data, 2 * ROWS, WIDTH))
 
 
 def odd_loop(job, kind, limit):
@@ -171,6 +181,8 @@ def odd_loop(job, kind, limit):
     if kind == "frozen":
         for block in model.blocks:
             block.up.requires_grad_(False)
+    if kind == "thawed":
+        model.blocks.requires_grad_(False)
     halves = [list(model.blocks[:3].parameters()), [*model.blocks[3:].parameters(), *model.net.head.parameters()]]
     optimizers = {"two optimizers": lambda: [job.optimizer(half) for half in halves], "late": list}.get(
         kind, lambda: [(Lion if kind == "handwritten" else job.optimizer)(model.parameters())]
@@ -180,8 +192,13 @@ def odd_loop(job, kind, limit):
         optimizers = optimizers or [job.optimizer(model.parameters())]
         for step in range(5):
             late = step >= 3
-            rows = ROWS * (2 if late and kind == "hidden size" else 1)
+            rows = ROWS * (2 if late and kind in ("hidden size", "failure") else 1)
             calls = 2 if kind == "pairs" or (late and kind == "late pairs") else 1
+            model.rounds = 2 if late and kind == "more rounds" else 1
+            if late and kind == "thawed":
+                model.requires_grad_(True)
+            if step == 0 and kind == "failure":
+                fails_on_a_large_batch(job, model)
             if late and kind == "evaluation":
                 with torch.no_grad():
                     batch = job.data(6 * ROWS, WIDTH)
@@ -212,6 +229,9 @@ KINDS = [
     "late",
     "handwritten",
     "frozen",
+    "thawed",
+    "more rounds",
+    "failure",
 ]
 
 

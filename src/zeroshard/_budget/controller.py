@@ -52,6 +52,7 @@ class Controller:
         self._stale = True  # whether the next pass must be measured
         self._graph_lives = self._watching = False
         self._calls = self._most_calls = 0  # of outermost sites, with no backward pass between them; and as measured
+        self._entries = self._most_entries = 0  # likewise, of blocks
         self._reported = False
         self._idle, self._first, self._warned = True, True, False  # `_idle` holds from a step until the next forward
         self._raised: Profile | None = None  # the profile, after the device has held more than it allows for
@@ -74,6 +75,7 @@ class Controller:
         if not self._trains:
             return
         self._calls += outermost
+        self._entries += block is not None
         expected = self._expected(site, load := _load_of(inputs), outermost=outermost)
         short = (self._stale and self.meter is None) or not (expected is None or self._fits(expected, self._current))
         if self._engine.policy.strict and not self._engine.policy.whole_parameters:  # ranks must gather alike
@@ -86,6 +88,7 @@ class Controller:
         if self.meter is not None:
             self._measured_loads[site].add(load)
             self._most_calls = max(self._most_calls, self._calls)
+            self._most_entries = max(self._most_entries, self._entries)
             if outermost or short:
                 self.meter.begin_forward()
             if block is not None:
@@ -104,6 +107,19 @@ class Controller:
             expected = replace(blank, forward=self._profile.grown(factor).forward)
             if not self._fits(expected, self._current):
                 self._spare(expected, self._current if strict else self._options.frugal)
+
+    def start_over(self) -> None:
+        """More parameters are trained than before, so no measurement holds any longer."""
+        self._profile, self._raised, self._stale, self._trains = None, None, True, True
+        self._loads.clear()
+
+    def abandon_pass(self) -> None:
+        """It has failed. What was measured of it says nothing of its batch, and the loop may go on with another."""
+        if self.meter is not None:
+            self.meter, self._measured_steps = None, 0
+            self._measured_loads.clear()
+        self._end_pass()
+        self.gauge.restart()
 
     def after_forward(self, results: list[Tensor]) -> None:
         if self.meter is not None and self._engine.unsharder.keeper is None:  # `generate` takes what room there is
@@ -137,7 +153,8 @@ class Controller:
         self.gauge.restart()
 
     def end_step(self, call: str, notes: list[bool]) -> None:
-        self._idle, self._graph_lives, self._watching, self._calls = True, False, False, 0
+        self._idle = True
+        self._end_pass()
         if any(notes):
             self._agree(call)
         elif not self._stale:
@@ -156,6 +173,9 @@ class Controller:
             growth = self.gauge.now() - ours - profile.at_rest
             if beside:  # whole gradients then wait until backward has been through both passes
                 growth = max(growth, planner.held(profile, self._current).sum()) + self._footprint.reduced.sum()
+        elif not self._stale and (more := self._entries - self._most_entries) > 0:  # as in a model that loops
+            growth = more * planner.held(profile, self._current)[1:-1].max() * max(factor, 1)
+            growth += self._footprint.reduced.sum() * (self._most_entries <= len(self._sizes) < self._entries)
         self._idle = False
         return profile.grown(max(factor, 1), max(growth, 0)) if factor > 1 or growth > 0 else None
 
@@ -186,14 +206,13 @@ class Controller:
 
     def _watch_for_backward(self, inputs: list[Tensor]) -> None:
         """A measurement must not begin while activations of an earlier pass are alive."""
-
-        def ended(gradients: Any) -> None:
-            self._graph_lives, self._watching, self._calls = False, False, 0
-
         self._graph_lives = True
         if not self._watching and (node := next((x.grad_fn for x in inputs if x.grad_fn is not None), None)):
             self._watching = True
-            node.register_prehook(ended)
+            node.register_prehook(lambda gradients: self._end_pass())
+
+    def _end_pass(self) -> None:
+        self._graph_lives, self._watching, self._calls, self._entries = False, False, 0, 0
 
     def _allow_for(self, profile: Profile) -> None:
         """The device has held more than the budget, for a reason that no measurement has shown."""

@@ -43,6 +43,7 @@ class MemoryManager:
         self._controller: Controller | None = None
         self._partners: Partners | None = None
         self._optimizers = 0
+        self._frozen: list[weakref.ref[Tensor]] = []  # under a budget, the parameters that no pass has trained yet
         self._inside = self._met_block = False  # a forward pass, and whether that has come to a block
 
     @property
@@ -75,6 +76,7 @@ class MemoryManager:
             }
             sizes = [sum(numel.get(slot.name, 0) for slot in site.slots) for site in blocks]
             self._controller = Controller(self._start, engine, sizes, self._optimizers, self._change)
+            self._frozen = [weakref.ref(slot.parameter) for site in sites for slot in site.slots]
             self._offloader.on_save, self._offloader.on_reach = self._saved, self._reached
             if self._start.options.frugal.recomputed != self._start.options.fastest.recomputed:
                 self._partners = Partners(self._where)
@@ -121,11 +123,13 @@ class MemoryManager:
             self._controller.end_step(call, notes)
 
     def explain(self, error: BaseException) -> None:
-        """Add a note to an out-of-memory error."""
+        """Add a note to an out-of-memory error, which has ended the pass."""
         notes = getattr(error, "__notes__", ())
         if not (self._engine.released or any(note.startswith(messages.NOTE_START) for note in notes)):
             relaxed = self._controller is not None and self._controller.relaxed
             error.add_note(messages.out_of_memory(self._engine, self._config, relaxed=relaxed))
+        if self._controller is not None:
+            self._controller.abandon_pass()
 
     def _meter(self) -> Meter | None:
         return None if self._controller is None else self._controller.meter
@@ -161,6 +165,8 @@ class MemoryManager:
             self._inside, self._met_block = True, False
             stack.callback(self._leave, results)
         if (controller := self._controller) is not None and (outermost or block is not None):
+            if recording and outermost and not controller.amid_training and self._thawed():
+                controller.start_over()
             if recording or controller.amid_training:
                 controller.before_training(site, _tensors_in(arguments), outermost=outermost, block=block)
             elif not self._met_block:
@@ -175,6 +181,11 @@ class MemoryManager:
         if self._partners is None:
             return block < self._first
         return stack.enter_context(self._partners.deciding(block, self._first))
+
+    def _thawed(self) -> bool:
+        before = len(self._frozen)
+        self._frozen = [each for each in self._frozen if not getattr(each(), "requires_grad", False)]
+        return len(self._frozen) < before
 
     def _see_saves(self, stack: ExitStack, block: int | None, *, recording: bool) -> Any:
         """Let the offloader move or measure what is saved. Returns what had the say on that before."""
@@ -195,8 +206,12 @@ class MemoryManager:
 
     def _leave(self, results: list[Any]) -> None:
         self._inside = False
-        if self._controller is not None and self._controller.meter is not None:
+        if self._controller is None or self._controller.meter is None:
+            return
+        if results:
             self._controller.after_forward(_tensors_in(results))
+        else:
+            self._controller.abandon_pass()
 
     def _saved(self, place: int, tensor: Tensor) -> None:
         if (meter := self._meter()) is not None:
