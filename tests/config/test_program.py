@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from zeroshard._cli import main
-from zeroshard._config import explain
+from zeroshard._config import explain, write_program
 
 
 def printed_loop(folder, **sections):
@@ -166,6 +166,25 @@ def test_a_schedule_gives_deepspeeds_rates(tmp_path, kind, parameters, rates, au
     names = {name: value for name, value in parameters.items() if auto and type(value) in (int, float)}
     groups = groups_of_ten_steps(tmp_path, kind, parameters, **names)
     assert [group["lr"] for group in groups] == pytest.approx(rates, rel=1e-3)
+
+
+def test_a_warm_up_with_no_peak_goes_from_its_start_to_each_groups_own_rate(tmp_path):
+    parameters = {"warmup_min_lr": 0.1, "warmup_num_steps": 2, "warmup_type": "linear"}
+    program = printed_loop(tmp_path, scheduler={"type": "WarmupLR", "params": parameters})
+    optimizer = torch.optim.SGD([{"params": [torch.zeros(1)], "lr": rate} for rate in (0.3, 0.5)])
+    exec(re.sub(r"zeroshard\.shard.*", "", program).partition("for batch")[0], names := {"optimizer": optimizer})
+    for rates in [[0.1, 0.1], [0.1, 0.1], [0.2, 0.3], [0.3, 0.5]]:
+        assert [group["lr"] for group in optimizer.param_groups] == pytest.approx(rates)
+        optimizer.step()
+        names["scheduler"].step()
+
+
+def test_advice_of_several_lines_stays_a_comment(tmp_path):
+    inner = {"zero_optimization": {"stage": "auto"}, "bf16": {"enabled": "auto"}, "gradient_clipping": 0}
+    (path := tmp_path / "ds.json").write_text(json.dumps(inner))
+    source = {"distributed_type": "DEEPSPEED", "deepspeed_config": {"deepspeed_config_file": str(path)}}
+    program = write_program({}, explain(source).findings)
+    assert [line[0] for line in program.splitlines() if "zeroshard.shard(" in line] == ["#", "#", "z"]
 
 
 def test_one_cycle_moves_adams_momentum_as_deepspeeds_does(tmp_path):

@@ -9,6 +9,7 @@ from zeroshard._config.messages import show
 from zeroshard._config.translation import Document, Outcome, convert, left_to_loop
 
 _SCHEDULER = "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)"
+_OWN_RATE = "group_lr"  # in a function that depends on the rate of each group of parameters
 _Rate = Annotated[FiniteFloat, Field(gt=0)]
 
 
@@ -42,7 +43,11 @@ def scheduler_rule(kind: Any, document: Document) -> Outcome:
     if (done := parameter("last_batch_iteration", Annotated[int, Field(ge=-1)], -1)) != "-1":
         body.insert(0, f"step += {done} + 1")
     lines = [] if rate is None else ["for group in optimizer.param_groups:", f"    group['lr'] = {rate}"]
-    code = "\n".join([*lines, "def schedule(step):", *(f"    {line}" for line in body), _SCHEDULER])
+    head, last = "def schedule(step):", _SCHEDULER
+    if any(_OWN_RATE in line for line in body):
+        each = f"[functools.partial(schedule, {_OWN_RATE}=group['lr']) for group in optimizer.param_groups]"
+        head, last = f"def schedule(step, {_OWN_RATE}):", _SCHEDULER.replace("schedule)", f"{each})")
+    code = "\n".join([*lines, head, *(f"    {line}" for line in body), last])
     return left_to_loop("Step it after the optimizer.", code, scheduler=code)
 
 
@@ -52,7 +57,7 @@ _Written = tuple[str | None, list[str]]
 
 def _constant(parameter: _Parameters) -> _Written:
     peak = parameter("warmup_max_lr", _Rate) if "warmup_max_lr" in parameter.given else None
-    start = _share(parameter("warmup_min_lr", default=0), peak or "optimizer.defaults['lr']")
+    start = _share(parameter("warmup_min_lr", default=0), peak or _OWN_RATE)
     return peak, [*_warm_up(parameter, start, first="start"), "return 1.0"]
 
 
@@ -101,10 +106,10 @@ def _one_cycle(parameter: _Parameters) -> _Written:
     if parameter("cycle_momentum", bool, True) != "False":
         low, high = parameter("cycle_min_mom", default=0.8), parameter("cycle_max_mom", default=0.9)
         lines += [
-            f"momentum = ({high} - ({high} - {low}) * height) * (1 + {parameter('decay_mom_rate', default=0)} * late)",
+            f"beta = ({high} - ({high} - {low}) * height) * (1 + {parameter('decay_mom_rate', default=0)} * late)",
             "for group in optimizer.param_groups:",
             "    if 'betas' in group:",
-            f"        group['betas'] = (momentum if step else {low}, 0.99)",
+            f"        group['betas'] = (beta if step else {low}, 0.99)",
         ]
     decay = parameter("decay_lr_rate", default=0)
     return peak, [*lines, f"return (start + (1 - start) * height) / (1 + {decay} * late)"]

@@ -17,6 +17,7 @@ from typing import Any
 from zeroshard._config.translation import Finding
 
 _IMPORTS = {
+    "functools": "import functools",
     "math": "import math",
     "torch": "import torch",
     "DataLoader": "from torch.utils.data import DataLoader, DistributedSampler",
@@ -33,7 +34,7 @@ def write_program(settings: Mapping[str, Any], findings: Sequence[Finding]) -> s
     yours = ", ".join(name for name in undefined if name not in _IMPORTS)
     head = [line for name, line in _IMPORTS.items() if name in undefined and line]
     head += ["", f"# Define these first: {yours}"]
-    head += [f"# For {found.key}: {found.line}" for found in findings if found.line and not found.parts]
+    head += [f"# For {found.key}: {line}" for found in findings if not found.parts for line in found.line.splitlines()]
     return "\n".join([*head, body])
 
 
