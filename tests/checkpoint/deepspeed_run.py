@@ -1,4 +1,4 @@
-"""Three steps under DeepSpeed, and its checkpoint: `torchrun deepspeed_run.py FOLDER NAME...`, with names of `RUNS`."""
+"""Three steps under DeepSpeed, and its checkpoint: `torchrun deepspeed_run.py FOLDER NAME...`, with names from below."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.checkpoint.switching import batch, make_model, make_optimizer
+from tests.checkpoint.switching import batch, make_adapted, make_model, make_optimizer
 
 ADAMW = {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.01, "torch_adam": True}}
 CONSTANT = {"type": "WarmupLR", "params": {"warmup_min_lr": 0.01, "warmup_max_lr": 0.01}}
@@ -35,14 +35,16 @@ RUNS = {
     "stage-3-offloaded": (3, "adamw", {"zero_optimization": {"offload_optimizer": HOST, "offload_param": HOST}}),
     "stage-2-configured": (2, None, {"optimizer": ADAMW, "scheduler": CONSTANT}),
 }
+ADAPTED = {"stage-1-adapted": 1, "stage-3-adapted": 3}  # saved without the frozen weights, as a Trainer does for LoRA
 
 
-def run(path, stage, kind, more):
+def run(path, stage, kind="adamw", more=None, *, adapted=False):
     import deepspeed
     from deepspeed.utils import safe_get_full_fp32_param
 
     deepspeed.ops.__compatible_ops__.clear()  # or it would compile a shared-memory operator first
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # PyTorch computes in it on any CPU
+    more = more or {}
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 1000)
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -52,14 +54,14 @@ def run(path, stage, kind, more):
         **more,
         "zero_optimization": {"stage": stage, "overlap_comm": False, **buckets, **more.get("zero_optimization", {})},
     }
-    model = make_model()
+    model = make_adapted() if adapted else make_model()
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     given = {"optimizer": make_optimizer(model, kind)} if kind else {"model_parameters": [*trained.values()]}
     engine, *_ = deepspeed.initialize(model=model, config=config, **given)
     for step in range(3):
         engine.backward(engine(batch(step)))
         engine.step()
-    engine.save_checkpoint(path, client_state={"epoch": 7})
+    engine.save_checkpoint(path, client_state={"epoch": 7}, exclude_frozen_parameters=adapted)
     if more.keys() - {"zero_optimization"}:  # no plain run gives the same numbers, so DeepSpeed says what they are
         own = {name: safe_get_full_fp32_param(parameter) for name, parameter in trained.items()}
         if dist.get_rank() == 0:
@@ -69,5 +71,5 @@ def run(path, stage, kind, more):
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     for name in sys.argv[2:]:
-        run(Path(sys.argv[1], name), *RUNS[name])
+        run(Path(sys.argv[1], name), *RUNS.get(name) or [ADAPTED[name]], adapted=name in ADAPTED)
     dist.destroy_process_group()

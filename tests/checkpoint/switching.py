@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import zeroshard
 from tests import devices
@@ -41,6 +42,15 @@ class Model(nn.Module):
 def make_model(seed=0, **options):
     torch.manual_seed(seed)
     return Model(**options).to(devices.current())
+
+
+def make_adapted(seed=0):
+    """Its tied weight is frozen, one module is held twice, and another is wrapped."""
+    model = make_model(seed)
+    model.embedding.requires_grad_(False)
+    wrapped = checkpoint_wrapper(model.narrow, checkpoint_fn=lambda module, x: module(x))
+    model.narrow = nn.Sequential(twice := nn.Linear(5, 5), twice, wrapped).to(devices.current())
+    return model
 
 
 def make_optimizer(model, kind="adamw"):

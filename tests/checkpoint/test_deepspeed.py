@@ -16,16 +16,20 @@ from safetensors.torch import load_file
 
 import zeroshard
 from tests.checkpoint import deepspeed_run
-from tests.checkpoint.deepspeed_run import RUNS
+from tests.checkpoint.deepspeed_run import ADAPTED, RUNS
 from tests.checkpoint.switching import (
     MakesAFolder,
     assert_close,
     damaged_at_random,
+    make_adapted,
     make_model,
+    make_optimizer,
     never_switched,
     refusal,
     start,
+    state,
     takes_over,
+    train,
 )
 from tests.ranks import torchrun
 from tests.reference import full
@@ -45,7 +49,7 @@ def written(tmp_path_factory):
         return KEPT
     folder, path = tmp_path_factory.mktemp("deepspeed"), os.pathsep.join([".", os.environ.get("PYTHONPATH", "")])
     environment = {"DS_ACCELERATOR": "cpu", "PYTHONPATH": path}
-    job = torchrun(deepspeed_run.__file__, folder, *RUNS, ranks=3, timeout=280, env=environment)
+    job = torchrun(deepspeed_run.__file__, folder, *RUNS, *ADAPTED, ranks=3, timeout=280, env=environment)
     assert job.returncode == 0, job.stdout
     return folder
 
@@ -78,6 +82,29 @@ def test_mixed_precision_and_a_configured_optimizer_load(written, name):
     assert len(optimizer.state) == len(trained)
     torch.testing.assert_close(model.frozen.weight, make_model().frozen.weight, rtol=0.01, atol=0)
     assert "configured" not in name or extra["lr_scheduler"] == {"last_batch_iteration": 2}
+
+
+def takes_over_the_adapted(path):
+    optimizer = make_optimizer(model := make_adapted())
+    zeroshard.load(path, *zeroshard.shard(model, optimizer, stage=3))
+    return state(*train(model, optimizer, range(3, 6)))
+
+
+@pytest.mark.parametrize("name", ADAPTED)
+def test_a_run_that_left_out_its_frozen_weights_goes_on_with_the_models(ranks, written, name, caplog):
+    expected = state(*train(model := make_adapted(), make_optimizer(model), range(6)))
+    assert_close(ranks(3).run(takes_over_the_adapted, written / name)[2], expected)
+    zeroshard.load(written / name, model)
+    assert "keeps its own embedding.weight, frozen.bias, frozen.weight, head.weight" in caplog.text
+    with pytest.raises(CheckpointError, match=r"the checkpoint lacks frozen\.bias\."):
+        model.frozen.bias.requires_grad_()
+        zeroshard.load(written / name, model)
+
+
+def test_a_frozen_weight_that_the_run_never_had_is_refused(path):
+    (model := make_model()).more = torch.nn.Linear(1, 1).requires_grad_(False)
+    with pytest.raises(CheckpointError, match=r"the checkpoint lacks more\.bias"):
+        zeroshard.load(path, model)
 
 
 def test_it_is_described_and_exported_even_without_latest(path, tmp_path):

@@ -1,5 +1,6 @@
 """`load`: all is checked, looked up and opened first, on every rank, and only then is anything changed."""
 
+import logging
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,12 @@ from zeroshard._checkpoint.formats import open_checkpoint
 from zeroshard._checkpoint.holdings import Held, Holdings, Models, Optimizers
 from zeroshard._checkpoint.manifest import Role
 from zeroshard._checkpoint.quantised import require_same_formats
-from zeroshard._checkpoint.reader import Entry, Seat, require_same
+from zeroshard._checkpoint.reader import Entry, Seat, require_same, some
 from zeroshard._checkpoint.team import Team
 from zeroshard._checkpoint.tensors import DTYPES
 from zeroshard._errors import CheckpointError
+
+_log = logging.getLogger("zeroshard")
 
 _PIPELINE_HINT = " If other ranks hold the rest, pass mesh= to shard(), or make the PipelineStage before load()."
 
@@ -63,6 +66,7 @@ class _Job:
 
     def open(self, folder: Path, stack: ExitStack) -> list[Any]:
         self._reader = stack.enter_context(open_checkpoint(folder))
+        self._weights = [held for held in self._holdings.weights if not self._keeps(held)]
         return [self._reader.identity, len(self._holdings.optimizers)]
 
     def agree(self, opened: list[Any]) -> None:
@@ -79,9 +83,11 @@ class _Job:
             [*holdings.keys],
             [*holdings.others],
             [n for e in holdings.optimizers for h in e.parameters for n in h.names],
+            [name for held in holdings.weights if self._keeps(held) for name in held.names],
         ]
         stages = list(team.each_leader(lambda: own).values()) if len(team.stages) > 1 else [own]
-        self._names, self._other_names, stepped = (frozenset().union(*names) for names in zip(*stages, strict=True))
+        unions = (frozenset().union(*names) for names in zip(*stages, strict=True))
+        self._names, self._other_names, stepped, self._kept = unions
         several = len(stages) > 1 or len(holdings.modules) > 1
         self._reader.seat = Seat(team.rank, team.size, team.leader, stepped if several else None)
 
@@ -95,7 +101,7 @@ class _Job:
         reader, holdings = self._reader, self._holdings
         self.others = reader.others()
         self._match_model()
-        entries = {held: reader.by_name[held.name] for held in holdings.weights}
+        entries = {held: reader.by_name[held.name] for held in self._weights}
         self._base = [held for held, entry in entries.items() if entry.kind == "omitted"]
         self._values = {held: reader.part(e, held.region) for held, e in entries.items() if e.kind != "omitted"}
         self._optimizers = reader.match(holdings.optimizers) if holdings.optimizers else []
@@ -114,9 +120,19 @@ class _Job:
         with holdings.meeting("load()"):
             session.each(self._put_optimizers)
         holdings.put_weights("load()", self._values, session.each)
+        if self._kept and self._team.rank == 0:
+            _log.warning(
+                "%s holds no frozen weights, so the model keeps its own %s. They must be those that the run had.",
+                *(self._reader.folder, some(sorted(self._kept))),
+            )
         if self._random is not None:
             randomness.restore(self._random, holdings.device)
         self._reader.files.require_unchanged()
+
+    def _keeps(self, held: Held) -> bool:
+        """Whether it is a frozen parameter that the checkpoint has left out, as DeepSpeed's of a LoRA run do."""
+        reader = self._reader
+        return reader.may_lack_frozen and held.kind == "frozen" and reader.by_name.keys().isdisjoint(held.names)
 
     def _put_optimizers(self) -> None:
         for each, (settings, states) in zip(self._holdings.optimizers, self._optimizers, strict=True):
@@ -131,9 +147,9 @@ class _Job:
             bool(holdings.sharded) and dist.is_initialized() and self._team.size < dist.get_world_size()
         )
         require_same_formats(holdings.others, self.others, misfit)
-        require_same([*saved, *self.others], self._names, misfit, "the model", hint)
+        require_same([*saved, *self.others], self._names - self._kept, misfit, "the model", hint)
         require_same(self.others, self._other_names, f"{misfit} as extra state,", "the model")
-        for held in holdings.weights:
+        for held in self._weights:
             entry = saved[held.name]
             if entry.shape != list(held.shape):
                 raise CheckpointError(

@@ -67,6 +67,7 @@ class Reader(ABC):
     ranks: int
     steps: int
     optimizers: list[str]  # their classes
+    may_lack_frozen = False  # whether all frozen parameters may have been left out, without a trace
 
     def __init__(self, files: OpenFiles) -> None:
         self.files = files

@@ -25,6 +25,7 @@ from zeroshard._checkpoint.peers.archives import Archive
 from zeroshard._checkpoint.peers.peer import PeerReader, SavedGroup
 from zeroshard._checkpoint.peers.pickles import plain_values
 from zeroshard._checkpoint.reader import Check, Entry, Kind
+from zeroshard._checkpoint.tensor_file import Stored
 from zeroshard._checkpoint.tensors import Joined, Unread, name_of
 from zeroshard._checkpoint.trees import read_tree
 from zeroshard._errors import CheckpointError
@@ -158,17 +159,34 @@ class DeepSpeedReader(PeerReader):
         self._model = model = self._load(self._model_files[0])
         self.steps = int(model["global_steps"])
         self._module = _by_name(model["module"])
-        self._buffers = set(map(uncompiled_name, model["buffer_names"]))
+        self._buffers = set(map(_key, model["buffer_names"]))
         self._frozen = _by_name(model.get("frozen_param_shapes") or {}) if self._stage_3 else {}
         models = [model, *map(self._load, self._model_files[1:] if self._frozen else ())]
         self._fragments = [_by_name(own.get("frozen_param_fragments") or {}) for own in models]
         self._where = self._place_parameters()
+        self._aliases = self._find_aliases()
+        self.may_lack_frozen = model.get("frozen_param_shapes") is None and all(
+            name in self._where or name in self._buffers or name in self._aliases or self._is_other(name)
+            for name in self._module
+        )
+
+    def _find_aliases(self) -> dict[str, str]:
+        """Each further name of a tied parameter, with its first. Those of one that was left out are dropped."""
+        listed = {_key(alias): _key(name) for alias, name in (self._model.get("shared_params") or {}).items()}
+        # The list passes over a module that one parent holds twice, but its tensors lie at one place in the file.
+        places = {name: (t.offset, t.shape) for name, t in self._module.items() if isinstance(t, Stored)}
+        known = defaultdict(list)
+        for name in (name for name in places if name in self._where or name in self._frozen):
+            known[places[name]].append(name)
+        for alias in places.keys() - {*self._where, *self._frozen, *self._buffers, *listed}:
+            if len(names := known[places[alias]]) == 1:
+                listed[alias] = names[0]
+        for alias in [alias for alias, name in listed.items() if name not in self._module and name not in self._where]:
+            if alias not in self._where and (self._stage_3 or getattr(self._module.get(alias), "numel", 0)):
+                self._module.pop(alias, None)
         # Before stage 3 DeepSpeed finds tied parameters by their address, which all empty ones share.
-        aliases = {
-            uncompiled_name(alias): uncompiled_name(name) for alias, name in (model.get("shared_params") or {}).items()
-        }
-        tied = (alias for alias, name in aliases.items() if alias in self._module and name in self._module)
-        self._aliases = {alias: aliases[alias] for alias in tied if self._stage_3 or self._module[alias].numel}
+        tied = (alias for alias in self._module if listed.get(alias) in self._module)
+        return {alias: listed[alias] for alias in tied if self._stage_3 or self._module[alias].numel}
 
     def _place_parameters(self) -> dict[str, _Place]:
         paddings = self._partitions[0].get("param_alignment_paddings")
@@ -176,7 +194,7 @@ class DeepSpeedReader(PeerReader):
         for flat, (shapes, partitions) in enumerate(zip(self._model["param_shapes"], self._masters, strict=True)):
             offset = 0
             for index, (name, shape) in enumerate(shapes.items()):
-                places[uncompiled_name(name)] = _Place(flat, offset, tuple(shape))
+                places[_key(name)] = _Place(flat, offset, tuple(shape))
                 padding = paddings[flat][index] if paddings else 0
                 offset += self._share(shape) if self._stage_3 else math.prod(shape) + padding
             sizes = [partition.numel for partition in partitions]
@@ -200,7 +218,7 @@ class DeepSpeedReader(PeerReader):
             if (step := settings.pop("step", None)) is not None and state:  # where Apex's optimizers count
                 state.setdefault("step", (False, step))
             self._flat_states.append(state)
-            groups.append(SavedGroup(settings, [uncompiled_name(name) for name in shapes]))
+            groups.append(SavedGroup(settings, [_key(name) for name in shapes]))
         return groups
 
     def _decay(self) -> dict[str, bool]:
@@ -265,8 +283,13 @@ class DeepSpeedReader(PeerReader):
         return read_tree(plain_values(tree, self.folder))
 
 
+def _key(name: str) -> str:
+    """DeepSpeed lists the names of `named_parameters()`, which unlike a state dict's show `checkpoint_wrapper`."""
+    return uncompiled_name(name).replace("_checkpoint_wrapped_module.", "")
+
+
 def _by_name(entries: dict[str, Any]) -> dict[str, Any]:
-    return {uncompiled_name(name): value for name, value in entries.items()}
+    return {_key(name): value for name, value in entries.items()}
 
 
 def _names(folder: Path) -> list[str]:
