@@ -42,7 +42,7 @@ from zeroshard._checkpoint.boxes import boxes_of, cover_once
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-EXTRA = {"step": 3, "loader": {"seen": torch.arange(3)}}
+EXTRA = {"step": 3, "loader": {"seen": torch.arange(3)}, "scheduler": {"milestones": {30: 1, 80: 1}}}
 
 
 def under_fsdp2(seed=0, kind="adamw"):
@@ -215,6 +215,21 @@ def fills_in_place(path, **options):
 def test_dcp_load_fills_the_shards_of_a_run_that_has_taken_no_step(ranks, original, size, device, stage):
     for result in ranks(size, device).run(fills_in_place, original, stage=stage):
         assert_close(result, never_switched())
+
+
+def refuses_other_groups(path):
+    optimizer = make_optimizer(model := make_model(1))
+    optimizer.param_groups.reverse()
+    before = state(*(run := zeroshard.shard(model, optimizer, stage=3)))
+    with pytest.raises(CheckpointError, match="In group 0 of the AdamW, the checkpoint differs"):
+        dcp.load(both := zeroshard.sharded_state_dict(*run), checkpoint_id=path)
+    assert same(state(*run), before)
+    dcp.load({"model": both["model"]}, checkpoint_id=path)
+    assert_close(state(*run)[0], never_switched(3)[0])
+
+
+def test_dcp_load_leaves_the_weights_alone_if_the_optimizer_does_not_fit(ranks, original):
+    ranks(2).run(refuses_other_groups, original)
 
 
 def round_trip(path, **options):

@@ -41,9 +41,10 @@ def sharded_state_dict(model: Models, optimizer: Optimizers = None) -> dict[str,
         model: A sharded model, or a plain one. In a pipeline, this rank's stage module or a list of them.
         optimizer: One optimizer, a list of them, or None.
     """
-    state = _Both(model=_Model(model, optimizer))
+    optimizers = _Optimizers(model, optimizer)
+    state = _Both(model=_Model(model, optimizer, optimizers))
     if Holdings(model, optimizer).optimizers:
-        state["optimizer"] = _Optimizers(model, optimizer)
+        state["optimizer"] = optimizers
     return state
 
 
@@ -79,8 +80,14 @@ class _Live:
 
 
 class _Model(_Live):
+    """`dcp.load` comes to it first, so it changes nothing until it has seen that the optimizers fit too."""
+
+    def __init__(self, model: Models, optimizer: Optimizers, beside: "_Optimizers") -> None:
+        super().__init__(model, optimizer)
+        self._beside = beside
+
     def state_dict(self) -> dict[str, Any]:
-        holdings = Holdings(self._model)
+        holdings, self._beside.listed = Holdings(self._model), None
         with holdings.meeting(_CALL):
             team = Team(holdings.sharded, _CALL).widen(holdings.meshes)
             team.each(holdings.absorb)
@@ -97,6 +104,8 @@ class _Model(_Live):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         holdings = Holdings(self._model, self._optimizer)
         require_same_formats(holdings.others, state_dict, "The checkpoint is of another model:")
+        if self._beside.listed is not None:
+            _match_groups(holdings, self._beside.listed)
         loaded = {held: state_dict[held.name].loaded for held in holdings.weights}
         pieces = {held: _InMemory.of(values) for held, values in loaded.items() if values is not None}
         holdings.put_weights("dcp.load()", pieces, Team(holdings.sharded, "dcp.load()").each)
@@ -104,6 +113,8 @@ class _Model(_Live):
 
 
 class _Optimizers(_Live):
+    listed: list[dict[str, Any]] | None = None  # the groups of the latest `state_dict()`, which `dcp.load` fills
+
     def state_dict(self) -> dict[str, Any]:
         """A rank lists the state of the parameters that it has a piece of. The lists are merged in the checkpoint."""
         holdings = Holdings(self._model, self._optimizer)
@@ -127,34 +138,41 @@ class _Optimizers(_Live):
             team = Team(holdings.sharded, _CALL).widen(holdings.meshes)
             division = _divide(holdings, team)
             team.each(collect)
-            merged = _merge(groups, team) if _is_pipeline(holdings, team) else [group for _, group in groups]
-        return {"state": states, "param_groups": merged}
+            self.listed = _merge(groups, team) if _is_pipeline(holdings, team) else [group for _, group in groups]
+        return {"state": states, "param_groups": self.listed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        holdings, saved = Holdings(self._model, self._optimizer), state_dict["param_groups"]
-        groups: list[list[dict[str, Any]]] = []
-
-        def match() -> None:
-            in_turn = iter(saved)
-            for each in holdings.optimizers:
-                groups.append([])
-                for index, (own, members) in enumerate(zip(each.optimizer.param_groups, each.groups, strict=True)):
-                    names = [held.name for held in members]
-                    if _is_pipeline(holdings, team):
-                        group = next((group for group in saved if {*names} & {*group["params"]}), {**own, "params": []})
-                        group = {**group, "params": [name for name in group["params"] if name in {*names}]}
-                    else:
-                        group = next(in_turn)
-                    prefix = f"In group {index} of the {each.kind}, the checkpoint differs:"
-                    require_same(group["params"], names, prefix, "the optimizer")
-                    groups[-1].append(group)
-
+        holdings = Holdings(self._model, self._optimizer)
+        groups = _match_groups(holdings, state_dict["param_groups"])
         with holdings.meeting("dcp.load()"):
-            team = Team(holdings.sharded, "dcp.load()").widen(holdings.meshes)
-            team.each(match)
             for each, own in zip(holdings.optimizers, groups, strict=True):
                 states = {held: map_tree(state_dict["state"].get(held.name, {}), _filled) for held in each.parameters}
                 each.put({"state": {}, "param_groups": own}, states)
+
+
+def _match_groups(holdings: Holdings, saved: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+    """A meeting. Each optimizer's groups among those that were saved."""
+    groups: list[list[dict[str, Any]]] = []
+
+    def match() -> None:
+        in_turn = iter(saved)
+        for each in holdings.optimizers:
+            groups.append([])
+            for index, (own, members) in enumerate(zip(each.optimizer.param_groups, each.groups, strict=True)):
+                names = [held.name for held in members]
+                if _is_pipeline(holdings, team):
+                    group = next((group for group in saved if {*names} & {*group["params"]}), {**own, "params": []})
+                    group = {**group, "params": [name for name in group["params"] if name in {*names}]}
+                else:
+                    group = next(in_turn)
+                prefix = f"In group {index} of the {each.kind}, the checkpoint differs:"
+                require_same(group["params"], names, prefix, "the optimizer")
+                groups[-1].append(group)
+
+    with holdings.meeting("dcp.load()"):
+        team = Team(holdings.sharded, "dcp.load()").widen(holdings.meshes)
+        team.each(match)
+    return groups
 
 
 def _divide(holdings: Holdings, team: Team) -> Division:

@@ -36,6 +36,7 @@ _log = logging.getLogger("zeroshard")
 _METADATA = ".metadata"
 _ACCELERATE_MODEL = "pytorch_model_fsdp_0"
 _ACCELERATE_OPTIMIZER = re.compile(r"optimizer_[0-9]+")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state", "model_state_dict")
 _EXTRA_STATE = "_extra_state"
 _CLASSES = "Metadata MetadataIndex StorageMeta BytesStorageMetadata ChunkStorageMetadata TensorStorageMetadata"
@@ -155,7 +156,8 @@ class DcpReader(PeerReader):
         sharded = {keys for keys, leaf in self._extra.items() if isinstance(leaf, _Tiled) and len(leaf.tiles) > 1}
         if sharded and self.seat.rank == 0:
             _log.warning("Not loading %s of %s.", some(sorted(".".join(map(str, k)) for k in sharded)), self.folder)
-        return read_tree(self._nest({k: leaf for k, leaf in self._extra.items() if k not in sharded})) or None
+        rest = {keys: leaf for keys, leaf in self._extra.items() if keys not in sharded}
+        return _with_integer_keys(read_tree(self._nest(rest))) or None
 
     def _state(self, parameter: Any) -> State:
         return self._nest(self._states.get(str(parameter), {}), finds=False)
@@ -251,6 +253,16 @@ class DcpReader(PeerReader):
 
 def _found(leaf: _Leaf) -> Any:
     return leaf.contents if isinstance(leaf, _Part) else Joined.of([leaf.cut(0, leaf.numel)], leaf.shape)
+
+
+def _with_integer_keys(tree: Any) -> Any:
+    """The format makes a string of every key. A `MultiStepLR` would pass over milestones such as "30"."""
+    if type(tree) is list:
+        return list(map(_with_integer_keys, tree))
+    if type(tree) is not dict:
+        return tree
+    numbered = all(type(key) is str and _INTEGER.fullmatch(key) for key in tree)
+    return {int(key) if numbered else key: _with_integer_keys(value) for key, value in tree.items()}
 
 
 def _parts(leaves: Iterable[_Leaf]) -> Iterable[_Part]:
