@@ -91,6 +91,26 @@ def test_a_script_that_shards_nothing_is_warned_once_and_finds_its_neighbours(tm
         assert ended(job).count("ended without sharding anything") == 1
 
 
+SETS_A_VARIABLE = """
+import os, torch
+os.environ["HF_HOME"] = os.path.dirname(__file__)
+{}
+import huggingface_hub, zeroshard.hf
+assert huggingface_hub.constants.HF_HOME == os.environ["HF_HOME"]
+assert isinstance(library.Accelerator(), zeroshard.hf.Accelerator)
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "line", ["import accelerate as library", "import importlib; library = importlib.import_module('accelerate')"]
+)
+def test_the_libraries_see_a_variable_that_the_script_sets_first(tmp_path, line):
+    (tmp_path / "script.py").write_text(SETS_A_VARIABLE.format(line))
+    with started(*HERE, tmp_path / "script.py") as job:
+        ended(job)
+
+
 @pytest.mark.full
 def test_the_exit_status_is_that_of_the_rank_that_failed(tmp_path):
     (tmp_path / "script.py").write_text("import os, time\nif os.environ['RANK'] == '1': exit(7)\ntime.sleep(200)")
