@@ -143,8 +143,9 @@ def adamw(parameters):
 class Pair:
     """A sharded model and its reference, trained side by side."""
 
-    def __init__(self, layout, settings, optimizer=adamw, depth=2):
+    def __init__(self, layout, settings, optimizer=adamw, depth=2, block=lambda block: block):
         self.model, self.plain, self.mesh = lay_out(layout, depth)
+        self.model.blocks = nn.ModuleList(map(block, self.model.blocks))
         self.optimizer, self.plain_optimizer = optimizer(self.model.parameters()), optimizer(self.plain.parameters())
         zeroshard.shard(self.model, self.optimizer, mesh=self.mesh, **settings)
         self.tolerance = {"rtol": 0.1, "atol": 0.03} if settings.get("precision") else {"rtol": 2e-4, "atol": 2e-5}
@@ -169,9 +170,9 @@ class Pair:
         torch.testing.assert_close(actual, expected, check_device=False, check_dtype=False, **self.tolerance)
 
     def check(self):
-        state = self.model.state_dict()
+        state = {name.replace("._orig_mod", ""): value for name, value in self.model.state_dict().items()}
         assert {type(value) for value in state.values()} == {torch.Tensor}
-        self.same(state, self.plain.state_dict())
+        self.same(state, dict(self.plain.state_dict()))
         self.same(self.optimizer.state_dict()["state"], self.plain_optimizer.state_dict()["state"])
 
 

@@ -105,6 +105,28 @@ def test_other_optimizers_step_plain_tensors_and_dtensors_together(ranks, name, 
     run(ranks, setup, steps_with, name)
 
 
+def compiles_its_blocks(settings, layout):
+    torch.compiler.reset()
+    pair = Pair(layout, settings, block=lambda block: torch.compile(block, fullgraph=True, backend="aot_eager"))
+    pair.train()
+    pair.check()
+    torch.compiler.reset()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("layout", "setup"),
+    [
+        ("sequence", {"stage": 3, "device": "cpu"}),
+        ("tensor", {"stage": 3, "device": "cpu", "precision": "bf16", "activation_checkpointing": True}),
+        ("tensor", {"stage": 1, "device": "cpu"}),
+    ],
+    ids=str,
+)
+def test_blocks_with_dtensors_compile_as_whole_graphs(ranks, layout, setup):
+    run(ranks, setup, compiles_its_blocks, layout)
+
+
 def averages(settings):
     pair = Pair("sequence", settings)
     means = [torch.optim.swa_utils.AveragedModel(model) for model in (pair.model, pair.plain)]

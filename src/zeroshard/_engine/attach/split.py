@@ -13,7 +13,7 @@ from zeroshard._engine.attach.bindings import BINDINGS, Binding
 from zeroshard._engine.device import HOST
 from zeroshard._engine.proxy import Split, SplitStandIn, StandIn
 from zeroshard._engine.state import PARAMETER, Residence
-from zeroshard._torch_private import NoDTensor, local_of, never_compiled, swap_dtensors
+from zeroshard._torch_private import NoDTensor, local_of, never_compiled, set_local, swap_dtensors
 
 
 class SplitBinding(Binding):
@@ -28,7 +28,11 @@ class SplitBinding(Binding):
     def as_its_unit_rests(self) -> Tensor:
         if self.unit.residence is Residence.WHOLE:
             return self.place.around(self.member.carved_from(self.unit.whole))
-        return self.place.around(StandIn.make(self.source(PARAMETER, self.unit.kind.compute)))
+        # A DTensor keeps the storage offset of its first local tensor. torch.compile needs that of the gathered one.
+        source = self.source(PARAMETER, self.unit.kind.compute)
+        gathered = self.member.in_whole(torch.empty(self.unit.size, dtype=source.dtype, device="meta"))
+        set_local(contents := self.place.around(StandIn.make(source, gathered)), StandIn.make(source))
+        return contents
 
     def _turn_into(self, contents: Tensor) -> None:
         swap_dtensors(self.parameter, contents)
