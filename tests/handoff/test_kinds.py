@@ -49,7 +49,8 @@ def prepare(job, kind):
 
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["up"], modules_to_save=["norm"]))
     elif kind == "ignored":
-        options = {"ignore": [model[1].to(job.device), model[2].norm.to(job.device).bias]}
+        dtype = torch.bfloat16 if job.settings.get("precision") else torch.float32  # `precision` does not cast them
+        options = {"ignore": [model[1].to(job.device, dtype), model[2].norm.to(job.device, dtype).bias]}
     elif kind == "tensor_parallel":
         mesh = mesh_of(data=2, tensor=2)
         model = Policy(*(nn.Sequential(nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH)) for _ in range(2))).to(job.device)
