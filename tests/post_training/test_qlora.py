@@ -231,6 +231,27 @@ def test_qlora_with_the_explicit_loader_and_trainer_equals_ddp(ranks, tmp_path, 
     assert_close(ranks(2).run(run, None, qlora_by_hand, tmp_path / "ours", None, wide, True), expected)
 
 
+def merging(folder, resume, path, kind):
+    import peft
+
+    model = peft.get_peft_model(load(path, kind), lora())
+    model._ddp_params_and_buffers_to_ignore = [name for name, each in model.named_parameters() if is_wrapper(each)]
+    rows = torch.randint(3, 32, (16, 6), generator=torch.Generator().manual_seed(0))
+    args = tf.TrainingArguments(**arguments(folder, max_steps=2, save_strategy="no"))
+    tf.Trainer(model, args, train_dataset=[{"input_ids": r, "labels": r} for r in rows]).train()
+    model = model.merge_and_unload()
+    gc.collect()
+    model.save_pretrained(folder, is_main_process=args.should_save)
+    args.distributed_state.wait_for_everyone()
+    return [each(rows[:1].to(devices.current())).logits.detach() for each in (model, model, load(folder, None))]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("kind", "device"), [*((kind, "cpu") for kind in KINDS), ("nf4", "emu"), ("int8", "emu")])
+def test_merged_adapters_run_and_save_as_under_ddp(ranks, tmp_path, wide, kind, device):
+    check_against_ddp(ranks(2, device), tmp_path, merging, wide, kind, resumes=False)
+
+
 def ignoring(folder, resume, path, through):
     """A frozen part, which so stays equal on all ranks."""
     model = tf.AutoModelForCausalLM.from_pretrained(path)

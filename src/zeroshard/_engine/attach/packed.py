@@ -50,7 +50,7 @@ def adapt(module: Any, replace: Callable[[str, Any], None]) -> None:
     stock = layer.forward
 
     def point_at_weight() -> None:
-        if bits == 8:
+        if bits == 8 and layer.weight.SCB is not None:  # one that PEFT has merged gives its scales to the layer
             layer.state.CB, layer.state.SCB = layer.weight.detach(), layer.weight.SCB
 
     @functools.wraps(stock, updated=())
