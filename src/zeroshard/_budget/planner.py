@@ -15,6 +15,7 @@ _MARGIN = 1.03  # on what was measured, since no two steps are quite alike. Stat
 # A nominal device. These only rank the choices, so it is their ratios that matter.
 _FLOPS, _DEVICE_BANDWIDTH, _COPY_BANDWIDTH, _LINK_BANDWIDTH = 3e14, 2e12, 2.5e10, 1e11
 _TRANSFER_SECS, _LEAST_BLOCK_SECS, _VISIT_SECS = 2e-5, 1e-4, 4e-4  # what launches take, however small
+_TRAFFIC = 6  # the bytes that a block's forward reads and writes, for each that it saves
 _EXPOSED = 0.1  # the share of an overlapped transfer that still shows
 
 
@@ -131,7 +132,7 @@ def _seconds(footprint: Footprint, profile: Profile, choice: Choice, *, launches
     def moved(nbytes: Numbers, bandwidth: float, least: float = _TRANSFER_SECS) -> Numbers:
         return nbytes / bandwidth + least * launches * (nbytes > 0)
 
-    traffic = 4 * (profile.outer + profile.inner) / _DEVICE_BANDWIDTH
+    traffic = _TRAFFIC * (profile.outer + profile.inner) / _DEVICE_BANDWIDTH
     compute = np.maximum(np.maximum(profile.operations / _FLOPS, traffic), _LEAST_BLOCK_SECS * launches + 1e-12)
     copies = moved((profile.outer + _inner(profile, choice)) * _leaving(profile, choice), _COPY_BANDWIDTH)
     forward = compute.sum() + (np.maximum(copies - compute, 0) + _EXPOSED * copies).sum()
@@ -152,10 +153,11 @@ def _seconds(footprint: Footprint, profile: Profile, choice: Choice, *, launches
 def allowed(footprint: Footprint, profile: Profile, budget: float) -> Callable[[Choice], bool]:
     """Tells whether a choice fits with the margin, or else needs no more than the frugal one."""
     least = peak(footprint, profile, footprint.frugal)
+    in_use = float(footprint.gathered.max() + footprint.reduced.max())  # these buffers are measured, but never vary
 
     @functools.cache
     def fits(choice: Choice) -> bool:
-        need, exact = peak(footprint, profile, choice), footprint.rung(choice.rung).resident
+        need, exact = peak(footprint, profile, choice), footprint.rung(choice.rung).resident + in_use
         exact += _buffers(footprint, choice.kept, choice.prefetch, choice.pending)
         return need + (_MARGIN - 1) * max(need - exact, 0) <= budget or need <= least
 
