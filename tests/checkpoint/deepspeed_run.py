@@ -1,4 +1,4 @@
-"""Three steps under DeepSpeed, and its checkpoint: `torchrun deepspeed_run.py FOLDER NAME...`, with names from below."""
+"""Three steps under DeepSpeed, and its checkpoint: `torchrun deepspeed_run.py FOLDER NAME...`, with names of runs."""
 
 import sys
 from pathlib import Path
