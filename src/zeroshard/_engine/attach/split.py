@@ -13,7 +13,7 @@ from zeroshard._engine.attach.bindings import BINDINGS, Binding
 from zeroshard._engine.device import HOST
 from zeroshard._engine.proxy import Split, SplitStandIn, StandIn
 from zeroshard._engine.state import PARAMETER, Residence
-from zeroshard._torch_private import NoDTensor, local_of, never_compiled, set_local, swap_dtensors
+from zeroshard._torch_private import NoDTensor, local_of, never_compiled, swap_dtensors
 
 
 class SplitBinding(Binding):
@@ -23,16 +23,12 @@ class SplitBinding(Binding):
     def __init__(self, place: Split, *args: Any) -> None:
         super().__init__(*args)
         self.place, self.shape = place, place.shape
-        _watch_data()
+        _watch_dtensors()
 
     def as_its_unit_rests(self) -> Tensor:
         if self.unit.residence is Residence.WHOLE:
             return self.place.around(self.member.carved_from(self.unit.whole))
-        # A DTensor keeps the storage offset of its first local tensor. torch.compile needs that of the gathered one.
-        source = self.source(PARAMETER, self.unit.kind.compute)
-        gathered = self.member.in_whole(torch.empty(self.unit.size, dtype=source.dtype, device="meta"))
-        set_local(contents := self.place.around(StandIn.make(source, gathered)), StandIn.make(source))
-        return contents
+        return self.place.around(StandIn.make(self.source(PARAMETER, self.unit.kind.compute)))
 
     def _turn_into(self, contents: Tensor) -> None:
         swap_dtensors(self.parameter, contents)
@@ -61,8 +57,11 @@ class SplitBinding(Binding):
 
 
 @functools.cache
-def _watch_data() -> None:
-    """A write through a DTensor's `.data` would move no version counter, and an assignment would be lost."""
+def _watch_dtensors() -> None:
+    """A write through a DTensor's `.data` would move no version counter, and an assignment would be lost.
+
+    It would also keep the storage offset of its first local tensor, where torch.compile needs the gathered one's.
+    """
     stock: Any = Tensor.data
 
     def either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,4 +74,8 @@ def _watch_data() -> None:
     def assign(parameter: Tensor, values: Tensor) -> None:
         parameter.detach().copy_(values.detach())
 
+    def offset(parameter: Tensor) -> int:
+        return int(local_of(parameter).storage_offset())
+
+    DTensor.storage_offset = either(offset, Tensor.storage_offset)  # type: ignore[method-assign]
     DTensor.data = property(either(Tensor.detach, stock.__get__), either(assign, stock.__set__))  # type: ignore[assignment]
