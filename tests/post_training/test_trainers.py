@@ -71,6 +71,27 @@ def test_sentence_transformers_equals_ddp_and_reloads_what_it_saved(ranks, tmp_p
         assert_close(pool.run(run, STAGE3, embedding, tmp_path / "explicit", None, hub["bert"], True), expected)
 
 
+def embedding_with_adapters(folder, resume, path):
+    import peft
+    import sentence_transformers as st
+    from datasets import Dataset
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    torch.manual_seed(0)
+    (model := st.SentenceTransformer(path)).add_adapter(peft.LoraConfig(r=2, target_modules=["query"]))
+    data = Dataset.from_dict({"anchor": sentences(16, 4, 0), "positive": sentences(16, 4, 1)})
+    args = st.SentenceTransformerTrainingArguments(**arguments(folder))
+    return finish(st.SentenceTransformerTrainer(model, args, data, loss=MultipleNegativesRankingLoss(model)), resume)
+
+
+@pytest.mark.full
+def test_adapters_inside_another_librarys_model_are_checkpointed_without_the_base(ranks, tmp_path, hub):
+    check_against_ddp(ranks(2), tmp_path, embedding_with_adapters, hub["bert"])
+    shards = saved_tensors(tmp_path / "ours/checkpoint-2/zeroshard")
+    weights = [name for path, file in shards.items() if "-model-" in path for name in file if "layer" in name]
+    assert weights and all("lora_" in name for name in weights)
+
+
 class OwnFile(tf.Trainer):
     def _save(self, output_dir=None, state_dict=None):
         if self.args.should_save:

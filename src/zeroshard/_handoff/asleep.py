@@ -23,10 +23,10 @@ class Asleep(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") not in _OUTLINE:
             _refuse()
-        return super().__torch_function__(func, (cls,), args, kwargs or {})
+        return super().__torch_function__(func, (cls,), args, kwargs or {})  # type: ignore[no-untyped-call]
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         _refuse()
 
     @property

@@ -181,7 +181,7 @@ def _popped(retained: dict[Unit, Tensor]) -> tuple[Unit, int]:
 @functools.cache
 def _may_draw(name: str, in_python: bool) -> bool:
     """Whether a function may draw random numbers. An operator says so; one that is written in Python might."""
-    operator = getattr(torch.ops.aten, name.partition(".")[0], None) if not name.startswith("_") else None
+    operator: Any = getattr(torch.ops.aten, name.partition(".")[0], None) if not name.startswith("_") else None
     if not hasattr(operator, "overloads"):
         return in_python and not name.startswith("__")
     return any(torch.Tag.nondeterministic_seeded in getattr(operator, each).tags for each in operator.overloads())

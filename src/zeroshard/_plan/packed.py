@@ -50,7 +50,7 @@ def parts_of(parameter: Any, module: nn.Module | None) -> list[Part]:
 
 
 def _parts(owner: Any, prefix: str) -> Iterator[Part]:
-    for name in owner.__tensor_flatten__()[0] if isinstance(owner, Tensor) else list(vars(owner)):
+    for name in owner.__tensor_flatten__()[0] if is_wrapper(owner) else list(vars(owner)):
         value = getattr(owner, name)
         if type(value) is type(owner) or is_wrapper(value):
             yield from _parts(value, f"{prefix}{name}.")

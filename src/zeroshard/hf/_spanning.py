@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from zeroshard import ConfigError
 from zeroshard._engine import BINDINGS, MODELS, Sharded, adopted
-from zeroshard._plan import is_stock
+from zeroshard._plan import find_scope
 from zeroshard._torch_private import with_step_hooks, without_step_hooks
 
 _PARTS = "_zeroshard_parts"
@@ -45,10 +45,11 @@ def span(optimizer: Optimizer) -> None:
         return
     if None in models:
         _refuse(optimizer, "trains both a model that was prepared earlier and parameters that were not")
+    if find_scope(optimizer) == "model":
+        _refuse(optimizer, "must see all its weights at once, but its models were prepared one by one")
     parts = [_part(optimizer, {key for key, holder in holders.items() if holder is model}) for model in models]
-    for adoption in map(adopted, parts):
-        if adoption is not None and adoption.scope == "model" and not is_stock(optimizer):
-            _refuse(optimizer, "must see all its weights at once, but its models were prepared one by one")
+    for part in parts:
+        adopted(part)
     methods: dict[str, Callable[..., Any]] = {"step": with_step_hooks(_step, optimizer), "add_param_group": _add_group}
     methods |= {"state_dict": _state_dict, "load_state_dict": _load_state_dict}
     methods |= {name: partial(_in_each_part, name) for name in ("train", "eval") if hasattr(optimizer, name)}
@@ -106,7 +107,7 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwar
 
 def _state_dict(optimizer: Optimizer) -> dict[str, Any]:
     numbers = {id(parameter): number for number, parameter in enumerate(_parameters(optimizer))}
-    state = {}
+    state: dict[int, Any] = {}
     for part in parts_of(optimizer):
         own = _parameters(part)
         state |= {numbers[id(own[key])]: value for key, value in part.state_dict()["state"].items()}
