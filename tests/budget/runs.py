@@ -17,6 +17,13 @@ from tests.reference import run
 
 WIDTH, ROWS = 48, 64
 SETUP = {"ranks": 2, "device": "emu", "optimizer": "adamw"}
+FRUGAL = {
+    "stage": 3,
+    "recomputed_blocks": 99,
+    "prefetch_units": 0,
+    "overlap": {"max_pending_syncs": 1},
+    "memory": {"cpu_offloading": True, "activation_offloading": True, "step_on_device": True},
+}
 
 
 class Restless(Block):

@@ -7,17 +7,9 @@ import torch
 
 import zeroshard
 from tests import emulator
-from tests.budget.runs import SETUP, assert_same_bits, peak_of, trains, within
+from tests.budget.runs import FRUGAL, SETUP, assert_same_bits, peak_of, trains, within
 from tests.memory.measure import drop_old_models
 from tests.reference import full, run
-
-FRUGAL = {
-    "stage": 3,
-    "recomputed_blocks": 99,
-    "prefetch_units": 0,
-    "overlap": {"max_pending_syncs": 1},
-    "memory": {"cpu_offloading": True, "activation_offloading": True, "step_on_device": True},
-}
 
 
 @pytest.mark.parametrize("seed", [0, *map(full, range(1, 8))])

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import zeroshard
 from tests import devices, emulator
-from tests.budget.runs import ROWS, SETUP, WIDTH, assert_same_bits, peak_of, trains, within
+from tests.budget.runs import FRUGAL, ROWS, SETUP, WIDTH, assert_same_bits, peak_of, trains, within
 from tests.memory.measure import drop_old_models
 from tests.meshes import layouts
 from tests.models import Block, Net, train
@@ -201,13 +201,13 @@ def test_activations_that_are_dtensors_count(ranks):
     assert max(ranks(2, "emu").run(tensor_parallel, budget)) <= budget
 
 
-def adapts(kind, budget):
+def adapts(kind, budget, **settings):
     drop_old_models()
     model = quantised.build(kind, 0, depth=6)
     optimizer, losses = torch.optim.AdamW(model.parameters()), []
     torch.accelerator.reset_peak_memory_stats()
     with emulator.memory_limit(budget):
-        zeroshard.shard(model, optimizer, stage=3, device="emu", memory_budget=budget)
+        zeroshard.shard(model, optimizer, {"stage": 3, **settings}, device="emu", memory_budget=budget)
         for step in range(3):
             (loss := model(quantised.data(step, dist.get_rank()).repeat(64, 1)).square().mean()).backward()
             optimizer.step()
@@ -220,7 +220,9 @@ def adapts(kind, budget):
 @pytest.mark.parametrize("kind", ["nf4", "int8", "torchao-int8"])
 def test_adapters_over_quantised_weights(ranks, kind):
     expected = ranks(2, "emu").run(adapts, kind, None)
-    found = ranks(2, "emu").run(adapts, kind, int(0.8 * max(peak for peak, *_ in expected)))
+    frugal = ranks(2, "emu").run(adapts, kind, None, **FRUGAL)  # 8-bit layers keep inputs where no hook sees them
+    least, most = (max(peak for peak, *_ in outcomes) for outcomes in (frugal, expected))
+    found = ranks(2, "emu").run(adapts, kind, int(max(1.05 * least, 0.8 * most)))
     torch.testing.assert_close([each[1:] for each in found], [each[1:] for each in expected], rtol=0, atol=0)
 
 
