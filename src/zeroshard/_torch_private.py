@@ -303,7 +303,7 @@ def watch_backward_errors(notify: Callable[[BaseException], None]) -> None:
             notify(error)
             raise
 
-    torch.autograd._engine_run_backward = run  # type: ignore[attr-defined, assignment]
+    torch.autograd._engine_run_backward = run  # type: ignore[attr-defined]
 
 
 # --- Modules ----------------------------------------------------------------------------------------------------------
@@ -587,9 +587,10 @@ def gloo_group(store: Any, rank: int, size: int, timeout: timedelta, devices: li
     return gloo(store, rank, size, options)
 
 
-def store_of(group: dist.ProcessGroup) -> Any:
-    """The key-value store through which the group met, so that ours needs no second address or port."""
-    return dist.distributed_c10d._get_process_group_store(group)
+def store_of(group: dist.ProcessGroup | None = None) -> Any:
+    """The key-value store through which the group, or else the job, met: ours then needs no second address or port."""
+    c10d = dist.distributed_c10d
+    return c10d._get_process_group_store(group or c10d._get_default_group())
 
 
 # --- Meshes, DTensors and pipelines -----------------------------------------------------------------------------------

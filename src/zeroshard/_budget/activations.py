@@ -82,7 +82,7 @@ class Offloader:
                     stretch.on_host = self._device.staging(len(stretch.on_device), torch.uint8)
                 ended.work = self._copy(Stream.REDUCE, stretches, to_host=True)
             self._present[:] = [ended]
-        self._open = _Segment(place, place <= self.last_leaving, ended and weakref.ref(ended))
+        self._open = _Segment(place, place <= self.last_leaving, weakref.ref(ended) if ended else None)
 
     @never_compiled
     def pack(self, tensor: Tensor) -> _Saved:
@@ -112,12 +112,13 @@ class Offloader:
         assert data is not None
         with plain():
             offset = (data.storage_offset() + offset) // saved.tensor.itemsize
-            return saved.tensor.new_empty(0).set_(data.untyped_storage(), offset, shape, strides)  # type: ignore[call-overload, no-any-return]
+            return saved.tensor.new_empty(0).set_(data.untyped_storage(), offset, shape, strides)
 
     def _reach(self, segment: _Segment) -> None:
         """Backward needs this segment now, and the one before it next."""
         self._open, self._reached = None, segment
-        wanted = [segment, *filter(None, [segment.earlier and segment.earlier()])]
+        earlier = segment.earlier() if segment.earlier else None
+        wanted = [segment] if earlier is None else [segment, earlier]
         self._keep_only(wanted)
         if self.on_reach is not None:
             self.on_reach(segment.place)
@@ -191,7 +192,7 @@ def is_activation(tensor: Tensor, device: torch.device) -> bool:
 
 def span_of(tensor: Tensor) -> tuple[int, int]:
     """The bytes of its storage that stand for it."""
-    first = tensor.storage_offset()
+    first = int(tensor.storage_offset())
     last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start, stop, whole = first * tensor.itemsize, (last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
     return (0, whole) if stop - start >= _LEAST_USE * whole else (start - start % ALIGNMENT_BYTES, stop)

@@ -109,7 +109,7 @@ class MemoryManager:
             finally:
                 close(stack)
 
-        return spared  # type: ignore[no-any-return]
+        return spared
 
     def step_note(self) -> bool:
         return self._controller is not None and self._controller.step_note()

@@ -98,7 +98,7 @@ def _ladder(config: Config, layouts: Sequence[Layout]) -> list[Shares]:
         ends = list(accumulate((layouts[i].size for i in leaving_order(layouts, optimizer=optimizer)), initial=0))
         return [
             0.0,
-            *(_shortest(*ends[i - 1 : i + 1], ends[-1]) for i in range(1, len(ends) - 1)),
+            *(_shortest(ends[i - 1], ends[i], ends[-1]) for i in range(1, len(ends) - 1)),
             *[1.0][: len(ends) - 1],
         ]
 

@@ -75,8 +75,9 @@ class Profile:
     @classmethod
     def blank(cls, blocks: int, taken: float = 0.0) -> "Profile":
         """For a device on which `taken` bytes are not the model's."""
-        peaks = (np.full(blocks + 2, float(taken)) for _ in range(2))
-        return cls(*peaks, *np.zeros((3, blocks + 2)), at_rest=taken, in_step=taken)  # type: ignore[call-arg, misc]
+        forward, backward = np.full((2, blocks + 2), float(taken))
+        outer, inner, operations = np.zeros((3, blocks + 2))
+        return cls(forward, backward, outer, inner, operations, at_rest=taken, in_step=taken)
 
     def merged(self, other: "Profile") -> "Profile":
         return Profile(*(np.maximum(getattr(self, f.name), getattr(other, f.name)) for f in fields(self)))

@@ -15,8 +15,8 @@ from zeroshard._budget.replay import Inputs, Replay
 from zeroshard._engine.attach.manager import Run
 
 # As in the engine's wrapper, torch.compile skips the frames that call the model's code, and all of ours besides.
-skipped: Any = torch.compiler.disable(recursive=False)
-ours: Any = torch.compiler.disable
+skipped: Callable[[Run], Run] = torch.compiler.disable(recursive=False)
+ours: Callable[[Run], Run] = torch.compiler.disable
 close = ours(ExitStack.close)
 
 
@@ -41,7 +41,7 @@ def recomputed_block(
     def begin_call() -> tuple[_Call, ExitStack]:
         stack, meter = ExitStack(), meter_now()
         if inputs.may_change and not always:
-            stack.enter_context(inputs.saving(meter and functools.partial(meter.saved_outside, place)))
+            stack.enter_context(inputs.saving(functools.partial(meter.saved_outside, place) if meter else None))
         return _Call(), stack
 
     @ours
@@ -77,4 +77,4 @@ def recomputed_block(
         finally:
             close(stack)
 
-    return twice  # type: ignore[no-any-return]
+    return twice

@@ -59,7 +59,7 @@ def export(
     if isinstance(source, nn.Module | list | tuple):
         return _export_model(job, Holdings(source), progress)
     background.wait()
-    with open_checkpoint(as_folder(source, "source")) as reader:
+    with open_checkpoint(as_folder(source, "source")) as reader:  # type: ignore[arg-type]
         checks = reader.checks(["model"])
         if not trainable_only and any(entry.kind == "omitted" for entry in reader.entries):
             raise CheckpointError(

@@ -224,7 +224,7 @@ class HeldOptimizer:
 
 class Holdings:
     def __init__(self, model: Models, optimizer: Optimizers = None) -> None:
-        self.modules = list(model) if isinstance(model, list | tuple) and model else [model]
+        self.modules: list[Any] = list(model) if isinstance(model, list | tuple) and model else [model]
         self.sharded = list(dict.fromkeys(sharded for module in self.modules for sharded in sharded_in(module)))
         self._engines = [sharded.engine for sharded in self.sharded]
         if len({engine.session for engine in self._engines}) > 1:

@@ -92,13 +92,15 @@ class _Model(_Live):
             team = Team(holdings.sharded, _CALL).widen(holdings.meshes)
             team.each(holdings.absorb)
             division = _divide(holdings, team)
-        state = {name: str(value) if isinstance(value, Format) else value for name, value in holdings.others.items()}
+        state: dict[str, Any] = {
+            name: str(value) if isinstance(value, Format) else value for name, value in holdings.others.items()
+        }
         firsts = _firsts(holdings.weights)
         for held in firsts.values():
             with held.piece().lend() as values:
                 for name in held.names:  # a tied weight is saved under each name, and loaded from the first
-                    state[name] = _Piece.of(held, values, writes=division.writes(held), reads=name == held.name)
-                    state[name].before_saving = holdings.require_values
+                    piece = state[name] = _Piece.of(held, values, writes=division.writes(held), reads=name == held.name)
+                    piece.before_saving = holdings.require_values
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -120,7 +120,7 @@ class Team:
         """On rank 0, with the tokens `found` in the folder: refuse to replace what other ranks of the job saved."""
         if self._session is None or self.size == dist.get_world_size():
             return
-        store = store_of(dist.group.WORLD)
+        store = store_of()
         store.set(f"zeroshard/savers/{token}", json.dumps(self._names))
         for key in (f"zeroshard/savers/{other}" for other in found):
             if store.check([key]) and {*self._names}.isdisjoint(others := json.loads(store.get(key))):
@@ -193,7 +193,7 @@ class BackgroundTeam(Team):
         self._token = token
         self._round = 0
         if team._models:
-            self._store = store_of(dist.group.WORLD if team._axes else team._models[0].engine.transfers.group)
+            self._store = store_of(None if team._axes else team._models[0].engine.transfers.group)
 
     def _trade(self, report: _Report) -> list[_Report]:
         self._round += 1

@@ -30,7 +30,7 @@ _PICKS = {
     "argmax": (1, None),
     "argmin": (1, None),
 }
-_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
+_DEVICE = Tensor.device.__get__
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 Watch = Callable[[list[Tensor], list[Tensor]], None]  # gets the inputs and the results of an operator

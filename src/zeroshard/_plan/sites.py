@@ -83,6 +83,7 @@ def find_sites(model: nn.Module, units: Selection | None = None) -> list[Site]:
             enclosed = named or _is_stock_layer(module) or (site is not None and _size(module) <= limit)
             site = Site(path, module, block=named or listed, chosen=module in chosen)
             sites.append(site)
+        assert site is not None
         for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             site.slots.append(Slot(_join(path, attribute), module, attribute, parameter))
         if module in chosen and not _runs(module):

@@ -182,7 +182,8 @@ class DeepSpeedReader(PeerReader):
             if len(names := known[places[alias]]) == 1:
                 listed[alias] = names[0]
         for alias in [alias for alias, name in listed.items() if name not in self._module and name not in self._where]:
-            if alias not in self._where and (self._stage_3 or getattr(self._module.get(alias), "numel", 0)):
+            has_values = bool(getattr(self._module.get(alias), "numel", False))
+            if alias not in self._where and (self._stage_3 or has_values):
                 self._module.pop(alias, None)
         # Before stage 3 DeepSpeed finds tied parameters by their address, which all empty ones share.
         tied = (alias for alias in self._module if listed.get(alias) in self._module)

@@ -42,7 +42,8 @@ class Binding:
         self, parameter: nn.Parameter, member: Member, store: Store, lease: weakref.ref[Lease], copies: Copies
     ) -> None:
         self.parameter, self.member, self.store, self.unit = parameter, member, store, store.units[member.unit]
-        self.users_class, self.resting_class = type(parameter), type(parameter)
+        self.users_class = type(parameter)
+        self.resting_class: type[Tensor] = type(parameter)
         if local_of(parameter) is parameter:
             self.resting_class = class_beside(StandIn, type(parameter))
         self.shape = member.shape  # of the whole
@@ -260,7 +261,7 @@ def being(tensors: Mapping[Binding, Tensor]) -> Iterator[None]:
             parameter = binding.parameter
             swapped.append((parameter, tensor, type(parameter)))
             swap_values(parameter, tensor)
-            parameter.__class__ = binding.piece_class or binding.users_class
+            parameter.__class__ = binding.piece_class or binding.users_class  # type: ignore[assignment]
         yield
     finally:
         for parameter, tensor, cls in swapped:

@@ -148,7 +148,8 @@ def _blank(target: _Target) -> Tensor:
     binding = target.binding
     source, outline = binding.source(PARAMETER, binding.unit.kind.exact), copy.copy(binding.member)
     outline.shape = binding.member.shape if target.is_box else binding.shape
-    return Blank.make(_BlankSource(**vars(source) | {"member": outline, "assigned": binding.assigned}, target=target))
+    changed = replace(source, member=outline, assigned=binding.assigned)
+    return Blank.make(_BlankSource(**vars(changed), target=target))
 
 
 def _has_nan(tensor: Tensor) -> bool:

@@ -16,7 +16,10 @@ class Manager(Protocol):
     """It must hold no module."""
 
     chosen: dict[str, Any] | None  # the keywords of `shard` that a budget has come to
-    earlier_peak: int  # the device's, up to the last time that a budget has reset it
+
+    @property
+    def earlier_peak(self) -> int:
+        """The device's, up to the last time that a budget has reset it."""
 
     def settle(self, plan: Plan, optimizers: Sequence[Optimizer], meet: Callable[[Any], list[Any]]) -> Config:
         """Before anything is changed: the settings to build the engine with. `meet` gives all ranks' notes."""

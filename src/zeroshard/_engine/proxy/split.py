@@ -99,7 +99,7 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if op in standin.ALIASES:
         return SplitStandIn.make(op(local_of(args[0])), args[0]._zeroshard_split)
-    tensors = first if isinstance(first, list) else [first]
+    tensors: list[Any] = first if isinstance(first, list) else [first]
     splits = [getattr(tensor, "_zeroshard_split", None) for tensor in tensors]
     locals_ = [tensor if split is None else local_of(tensor) for tensor, split in zip(tensors, splits, strict=True)]
     outside = dict.fromkeys(partners for split in splits if split is not None for partners in split.outside)

@@ -64,7 +64,7 @@ class Transfers:
         session = self.context.session
 
         def spread() -> None:
-            for transport in filter(None, (self.across, unit and self.route(unit))):
+            for transport in filter(None, (self.across, None if unit is None else self.route(unit))):
                 transport.gather([0] + [len(buffer)] * transport.peers.size, buffer)
 
         if unit is not None and unit.kind.route:
