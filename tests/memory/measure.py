@@ -15,6 +15,7 @@ import torch.distributed as dist
 import zeroshard
 from tests import devices
 from zeroshard._engine import sharded_of
+from zeroshard._engine.device.memory import release_constants
 
 
 def resident(field="VmRSS"):
@@ -49,6 +50,7 @@ def drop_old_models():
     while not last.released:  # models are released in the order in which they were dropped
         gc.collect()
         time.sleep(0.005)
+    release_constants()  # they outlive the model that needed them
     held = None
     while held != (held := resident() >> 18 if devices.current().type == "cpu" else allocated()):
         time.sleep(0.03)

@@ -17,7 +17,6 @@ from benchmarks.models import GPT
 from tests import devices
 from tests.memory.measure import device_growth
 from tests.reference import full, run
-from zeroshard._engine.device import memory
 
 VOCABULARY = 256
 SIZES = {
@@ -113,7 +112,6 @@ def predicted_over_real(job, name, shape, passes=1):
     predicted = zeroshard.estimate(
         llama() if name in PLANNED else model, job.size, **batch, **PLANNED.get(name, {}), **job.settings
     )
-    memory._odd_factors.cache_clear()
     with unpacking_as_on_cuda(), device_growth() as growth:
         job.shard(model, optimizer := torch.optim.Adam([p for p in model.parameters() if p.requires_grad]))
         torch.accelerator.reset_peak_memory_stats()
