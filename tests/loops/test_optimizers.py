@@ -173,6 +173,26 @@ def test_state_goes_to_a_plain_optimizer_and_back(ranks, setup):
         compare(ranks, round_trip, setup, late)
 
 
+def loaded_through_a_hook(job):
+    model, optimizer = job.prepare(Net(depth=2))
+    train(job, model, optimizer, steps=2)
+    saved = copy.deepcopy(optimizer.state_dict())
+
+    def halve_the_rate(_, state):
+        assert state["param_groups"] == saved["param_groups"]
+        return {**state, "param_groups": [{**group, "lr": group["lr"] / 2} for group in state["param_groups"]]}
+
+    optimizer.load_state_dict(copy.deepcopy(saved))
+    optimizer.register_load_state_dict_pre_hook(halve_the_rate)
+    optimizer.load_state_dict(copy.deepcopy(saved))
+    train(job, model, optimizer, steps=2)
+    return model, optimizer
+
+
+def test_a_hook_of_load_state_dict_sees_what_was_saved_and_may_change_it(ranks):
+    compare(ranks, loaded_through_a_hook, {"ranks": 2, "stage": 3, "optimizer": "adamw"})
+
+
 def resumed_before_shard(job):
     torch.manual_seed(0)
     model = Net(depth=2).to(job.device)

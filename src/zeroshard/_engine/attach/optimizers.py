@@ -206,7 +206,10 @@ class Adopted:
         """Takes what an unsharded optimizer's `state_dict()` gives. A meeting."""
         if self._stock and self.scope == "element":
             _require_shapes(state_dict, self.optimizer)
-        with self.sharded.engine.meeting("optimizer.load_state_dict()", transfers=False), self.loading():
+        meeting = self.sharded.engine.meeting("optimizer.load_state_dict()", transfers=False)
+        with meeting, self.loading(), ExitStack() as stack:
+            if self._stock:  # after the user's hooks, which must see lists
+                stack.enter_context(self.optimizer.register_load_state_dict_pre_hook(_indexed))
             return method(state_dict, *args, **kwargs)
 
     def _add_group(self, name: str, method: Method, *args: Any, **kwargs: Any) -> None:
@@ -346,6 +349,15 @@ def _idle(binding: Binding) -> Tensor:
     """What an optimizer sees of a parameter that it has nothing to do for on this rank."""
     empty = torch.empty(0, dtype=binding.unit.kind.exact, device=binding.unit.tiers.stepping)
     return empty.requires_grad_(binding.parameter.requires_grad)
+
+
+def _indexed(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """PyTorch looks for each parameter among those of each group, which in lists takes quadratic time."""
+    groups = [
+        {**group, "params": keys} if len(keys := dict.fromkeys(group["params"])) == len(group["params"]) else group
+        for group in state_dict["param_groups"]
+    ]
+    return {**state_dict, "param_groups": groups}
 
 
 def _require_shapes(state_dict: dict[str, Any], optimizer: Optimizer) -> None:
