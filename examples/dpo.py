@@ -52,7 +52,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="a pretrained model's name or folder; by default a small random one")
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--output", default="dpo-run")
+    parser.add_argument("--output", default="runs/dpo")
     options = parser.parse_args()
 
     tf.set_seed(0)

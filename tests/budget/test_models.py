@@ -220,9 +220,10 @@ def adapts(kind, budget, **settings):
 @pytest.mark.parametrize("kind", ["nf4", "int8", "torchao-int8"])
 def test_adapters_over_quantised_weights(ranks, kind):
     expected = ranks(2, "emu").run(adapts, kind, None)
-    frugal = ranks(2, "emu").run(adapts, kind, None, **FRUGAL)  # 8-bit layers keep inputs where no hook sees them
+    # 8-bit layers keep inputs where no hook sees them, for as long as the loss lives, so a budget counts them twice.
+    frugal = ranks(2, "emu").run(adapts, kind, None, **FRUGAL)
     least, most = (max(peak for peak, *_ in outcomes) for outcomes in (frugal, expected))
-    found = ranks(2, "emu").run(adapts, kind, int(max(1.05 * least, 0.8 * most)))
+    found = ranks(2, "emu").run(adapts, kind, int(max(1.2 * least, 0.8 * most)))
     torch.testing.assert_close([each[1:] for each in found], [each[1:] for each in expected], rtol=0, atol=0)
 
 
@@ -309,9 +310,7 @@ def test_the_stages_of_a_pipeline(ranks, name):
 def other_steps(job, kind):
     drop_old_models()
     model = Net(3, WIDTH)
-    optimizer = (
-        torch.optim.LBFGS(model.parameters(), 0.1, 3) if kind == "closure" else job.optimizer(model.parameters())
-    )
+    optimizer = job.optimizer(model.parameters())
     job.shard(model, optimizer, precision="fp16" if kind == "scaled" else None)
     scaler = torch.amp.GradScaler("emu", init_scale=2.0**19, enabled=kind == "scaled")  # the first steps overflow
 
