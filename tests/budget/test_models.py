@@ -63,6 +63,8 @@ def meddles(job):
         optimizer.zero_grad()
         held.append(torch.accelerator.memory_allocated() if job.device.type == "emu" else 0)
     assert held[-1] <= held[-2]
+    for block in model.blocks:
+        del block.unused  # as under PyTorch's checkpoint, its graph would keep the block alive
     return model, [[block.history, block.average, block.table] for block in model.blocks]
 
 
