@@ -129,7 +129,7 @@ class Held:
         """All its exact values. Any rank may ask, alone, but for a DTensor's all ranks of its mesh must."""
         if self._binding is not None:
             return self._binding.exact_copy()
-        return self.tensor.detach().full_tensor() if isinstance(self.tensor, DTensor) else self.tensor  # type: ignore[attr-defined]
+        return self.tensor.full_tensor().detach().contiguous() if isinstance(self.tensor, DTensor) else self.tensor
 
     def around(self, state: State) -> State:
         """An optimizer's state for a DTensor that is not sharded is of DTensors too."""

@@ -59,7 +59,7 @@ class Copies:
         """`values`, for a `state_dict()`. Their memory outlasts the user's last reference by one more look."""
         self._check((name, IN_STATE_DICT), thorough=True)
         with plain():
-            copy = carve(values, 0, values.shape)
+            copy = carve(values := values.contiguous(), 0, values.shape)
             watch = self._watches[name, IN_STATE_DICT] = _Watch(copy)
         weakref.finalize(copy.untyped_storage(), watch.look, values).atexit = False
         return copy
