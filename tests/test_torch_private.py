@@ -503,6 +503,25 @@ def test_dtensors_can_be_made_looked_into_and_swapped(ranks):
     assert ranks(2).run(_dtensors) == [([5, 6], [0])] * 2
 
 
+def _seen_by_a_subclass():
+    seen = []
+
+    class Own(private.DispatchingDTensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return [torch.zeros(())] * 2
+
+    spec = private.dtensor_spec(init_device_mesh("cpu", (2,)), (Shard(0),), (2,), torch.float32)
+    own = private.dtensor_around(Own, torch.ones(1), spec)
+    torch._foreach_norm([torch.ones(1), own])
+    return own.shape, [str(op) for op in seen]
+
+
+def test_a_subclass_of_dtensor_gets_its_operators(ranks):
+    assert ranks(2).run(_seen_by_a_subclass) == [((2,), ["aten._foreach_norm.Scalar"])] * 2
+
+
 def private_names_of_pytorch():
     """Operators and the names inside checkpoint files are left out: they are no Python interface."""
     objects = [torch.Tensor, torch.UntypedStorage, torch.autograd, dist.ProcessGroup, dist.distributed_c10d]

@@ -640,6 +640,24 @@ def swap_dtensors(first: Any, second: Any) -> None:
     first._spec, second._spec = second._spec, first._spec
 
 
+class _ToSubclass(DispatchMode):  # type: ignore[misc]
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        own: Any = next((leaf for leaf in leaves if isinstance(leaf, DispatchingDTensor)), None)
+        return op(*args, **kwargs or {}) if own is None else type(own).__torch_dispatch__(op, types, args, kwargs)
+
+
+class DispatchingDTensor(DTensor):
+    """A base for subclasses with their own `__torch_dispatch__`. PyTorch 2.11 passes over that, but not over a mode."""
+
+    if torch.__version__ < "2.13":
+
+        @classmethod
+        def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            with _ToSubclass():
+                return no_torch_function(func, types, args, kwargs or {})
+
+
 class NoDTensor(Tensor):
     """A plain class that a DTensor object can take, since it has the same slots."""
 

@@ -19,7 +19,7 @@ from zeroshard._engine.proxy import Source, StandIn
 from zeroshard._engine.proxy.standin import ALIASES
 from zeroshard._engine.state import PARAMETER, Residence
 from zeroshard._errors import UnsupportedError
-from zeroshard._torch_private import local_of, tree_map_only, written_arguments
+from zeroshard._torch_private import DispatchingDTensor, local_of, tree_map_only, written_arguments
 
 aten = torch.ops.aten
 
@@ -119,7 +119,7 @@ class Blank(StandIn):
         return blank
 
 
-class SplitBlank(DTensor):
+class SplitBlank(DispatchingDTensor):
     """Round a `Blank`. Operators take it for the whole tensor, and give plain results."""
 
     @classmethod

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from zeroshard._engine.device import plain
 from zeroshard._engine.proxy import standin, writes
 from zeroshard._plan import Place
-from zeroshard._torch_private import allow_foreach, arrived, local_of, tree_map_only
+from zeroshard._torch_private import DispatchingDTensor, allow_foreach, arrived, local_of, tree_map_only
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Split(Place):
         for partners in self.partners.values():
             partners.meet(f"a read of {what}, which its tensor-parallel or expert-parallel group must make together")
         with plain():
-            return self.around(local.to(self.mesh.device_type)).full_tensor().to(local.device)
+            return self.around(local.to(self.mesh.device_type)).full_tensor().contiguous().to(local.device)
 
     def share_of(self, gradient: Any, dtype: torch.dtype) -> Tensor:
         """What this rank adds to the mean over the ranks that have the same box."""
@@ -68,7 +68,7 @@ class Split(Place):
         return local if experts == 1 else local.to(dtype if experts.bit_count() > 1 else local.dtype) / experts
 
 
-class SplitStandIn(DTensor):
+class SplitStandIn(DispatchingDTensor):
     _zeroshard_split: Split
 
     @classmethod
