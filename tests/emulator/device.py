@@ -38,6 +38,7 @@ def _device_module():
     module = types.ModuleType("torch.emu")
     vars(module).update(
         _initialized=True,
+        _lazy_init=lambda: None,  # without it, PyTorch 2.11 takes the device for unused and skips `synchronize`
         _is_in_bad_fork=lambda: False,
         is_available=lambda: True,
         is_initialized=lambda: True,

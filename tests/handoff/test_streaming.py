@@ -63,6 +63,7 @@ def test_under_precision_it_yields_the_master_weights_in_any_dtype(ranks, setup,
 
 def extra_memory(job, readers):
     model, _ = job.prepare(Net(8, 128))
+    dist.barrier()  # the first may leave a tensor of its own behind
     before, unit = in_use(), sum(p.numel() for p in model.blocks[0].parameters()) * 4
     if job.rank in readers:
         peak, _ = peak_of(lambda: [name for name, _ in zeroshard.stream_weights(model)])

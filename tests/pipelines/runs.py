@@ -26,6 +26,12 @@ SCHEDULES = {
     "DualPipeV": V,
 }
 
+if torch.__version__ < "2.13":  # where two neighbouring stages share a rank, it greets itself, which only NCCL allows
+    _greetings = pipelining.PipelineStage._get_init_p2p_neighbors_ops
+    pipelining.PipelineStage._get_init_p2p_neighbors_ops = lambda stage: [
+        op for op in _greetings(stage) if op.peer != dist.get_rank()
+    ]
+
 
 class Gated(Block):
     """With a weight that is used twice, and one that is added straight to the activations."""

@@ -221,7 +221,7 @@ def with_a_temperature(folder, **settings):
         criterion = accelerator.prepare(criterion)
         assert zeroshard.stats(model).stage == settings["stage"]
     for batch in torch.randn(3, 2, 6).to(accelerator.device):
-        accelerator.backward(criterion(model(batch) * temperature, batch))
+        accelerator.backward(criterion(model(batch).float() * temperature, batch))
         optimizer.step()
         optimizer.zero_grad()
         if settings:
