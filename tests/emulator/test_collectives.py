@@ -106,7 +106,8 @@ def watch_through_the_dispatcher():
         return every_kind(), {name.partition(".")[0] for name in seen}
 
 
-def test_a_kernel_in_python_can_watch_collectives_and_pass_them_on(pair):
+def test_a_kernel_in_python_can_watch_collectives_and_pass_them_on(ranks, pair):
+    ranks(2, "emu").close()  # an earlier test's `shard` has registered such kernels, which PyTorch 2.11 won't replace
     assert pair(watch_through_the_dispatcher) == [(results, WATCHED) for results in pair(every_kind)]
 
 
