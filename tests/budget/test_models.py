@@ -225,7 +225,7 @@ def test_adapters_over_quantised_weights(ranks, kind):
     # 8-bit layers keep inputs where no hook sees them, for as long as the loss lives, so a budget counts them twice.
     frugal = ranks(2, "emu").run(adapts, kind, None, **FRUGAL)
     least, most = (max(peak for peak, *_ in outcomes) for outcomes in (frugal, expected))
-    found = ranks(2, "emu").run(adapts, kind, int(max(1.2 * least, 0.8 * most)))
+    found = ranks(2, "emu").run(adapts, kind, int(max(1.05 * least, 0.8 * most)))
     torch.testing.assert_close([each[1:] for each in found], [each[1:] for each in expected], rtol=0, atol=0)
 
 
