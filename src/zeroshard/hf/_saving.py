@@ -24,7 +24,7 @@ def is_left_to_rank_0(model: nn.Module, folder: object) -> bool:
         return False
     if dist.group.WORLD is None:  # `end_training()` has destroyed it
         return False
-    store, key = store_of(dist.group.WORLD), f"zeroshard/save_state/{session.meetings}/{folder}"
+    store, key = store_of(), f"zeroshard/save_state/{session.meetings}/{folder}"
     deadline = time.monotonic() + PATIENCE_SECS
     while session.rank == 0 and not store.check([key]) and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -56,10 +56,10 @@ class Copies:
         self._watches.pop((name, kind), None)
 
     def hand_out(self, name: str, values: Tensor) -> Tensor:
-        """`values`, for a `state_dict()`. Their memory outlasts the user's last reference by one more look."""
+        """Contiguous `values`, for a `state_dict()`. Their memory outlasts the user's last reference by one look."""
         self._check((name, IN_STATE_DICT), thorough=True)
         with plain():
-            copy = carve(values := values.contiguous(), 0, values.shape)
+            copy = carve(values, 0, values.shape)
             watch = self._watches[name, IN_STATE_DICT] = _Watch(copy)
         weakref.finalize(copy.untyped_storage(), watch.look, values).atexit = False
         return copy

@@ -352,7 +352,10 @@ def _idle(binding: Binding) -> Tensor:
 
 
 def _indexed(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """PyTorch looks for each parameter among those of each group, which in lists takes quadratic time."""
+    """PyTorch looks for each parameter among those of each group, which in lists takes quadratic time.
+
+    A group that names a parameter twice keeps its list, since PyTorch compares the lengths.
+    """
     groups = [
         {**group, "params": keys} if len(keys := dict.fromkeys(group["params"])) == len(group["params"]) else group
         for group in state_dict["param_groups"]
