@@ -1,7 +1,10 @@
 """One rank's training loop, cut into calls that the benchmark makes from outside."""
 
 import itertools
+import os
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,6 +18,14 @@ from benchmarks.workloads import Workload
 
 BATCHES = 64
 MAX_NORM = 0.01  # So low that clipping always scales.
+
+
+def calm_gloo() -> None:
+    """Keep gloo's threads from preempting a sender, as zeroshard does for those of its own group."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):  # It has ended meanwhile.
+            if "gloo" in (thread / "comm").read_text():
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 class Step(NamedTuple):
@@ -62,6 +73,7 @@ class Trainer:
         """The first step makes optimizer state, and DDP rebuilds its buckets in the second."""
         self.forward()
         self.step()
+        calm_gloo()
         trim_heap()  # What building the whole model has left is not training's.
         self.step()
         if self.workload.device != "cpu":
