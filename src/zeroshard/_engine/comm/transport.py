@@ -71,13 +71,7 @@ class Transport:
 
     def reduce(self, cuts: Sequence[int], buffer: Tensor, target: Tensor, *, add: bool) -> None:
         """Set `target` to this rank's range of the mean of the buffers, or add that. `buffer` may be overwritten."""
-        self.exchange(cuts, buffer, functools.partial(self._take_mean, target, add))
-
-    def _take_mean(self, target: Tensor, add: bool, parts: list[Tensor]) -> None:
-        """A stretch at a time, so that a sum is scaled while it is still in the processor's cache."""
-        stretches = (tensor.split(self.device.elements_at_once) for tensor in (target, *parts))
-        for own, *others in zip(*stretches, strict=True):
-            accumulate(own, others, 1 / self.peers.size, add=add)
+        self.exchange(cuts, buffer, lambda parts: accumulate(target, parts, 1 / self.peers.size, add=add))
 
 
 def ranges(buffer: Tensor, cuts: Sequence[int]) -> tuple[Tensor, ...]:
@@ -86,10 +80,7 @@ def ranges(buffer: Tensor, cuts: Sequence[int]) -> tuple[Tensor, ...]:
 
 
 def accumulate(target: Tensor, parts: list[Tensor], scale: float, *, add: bool) -> None:
-    """Set `target` to the scaled sum of `parts`, or add that to it. The first part may be overwritten.
-
-    Without `add`, either of the first two parts may be `target`.
-    """
+    """Set `target` to the scaled sum of `parts`, or add that to it. The first may be overwritten, or be `target`."""
     total, *rest = parts
     if rest or total.dtype != target.dtype:
         total = widened(total)
