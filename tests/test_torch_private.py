@@ -135,7 +135,7 @@ def test_only_a_hook_after_accumulation_counts_as_one():
     tensors = [torch.ones(1, requires_grad=True) for _ in range(3)]
     tensors[1].register_hook(print)
     tensors[2].register_post_accumulate_grad_hook(print)
-    assert list(map(private.has_accumulation_hooks, tensors)) == [False, False, True]
+    assert [bool(private.accumulation_hooks(tensor)) for tensor in tensors] == [False, False, True]
 
 
 def test_every_mode_and_transform_can_be_seen_and_left():
@@ -564,7 +564,7 @@ def private_uses(path, names):
 def test_no_other_file_uses_a_private_name_of_pytorch():
     names = private_names_of_pytorch()
     uses = {path.relative_to(SOURCE).as_posix(): private_uses(path, names) for path in SOURCE.rglob("*.py")}
-    assert {"_C", "_version", "_foreach_norm", "_NormBase"} <= uses.pop("_torch_private.py")
+    assert {"_C", "_base", "_foreach_norm", "_NormBase"} <= uses.pop("_torch_private.py")
     assert {path: used for path, used in uses.items() if used} == {}
 
 

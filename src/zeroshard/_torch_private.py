@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -70,9 +71,8 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def version_of(tensor: Tensor) -> int:
-    """The count of in-place writes, by which autograd knows that a saved tensor was overwritten."""
-    return tensor._version
+# The count of in-place writes, by which autograd knows that a saved tensor was overwritten.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def set_version(tensor: Tensor, version: int) -> None:
@@ -88,9 +88,8 @@ def version_counter_of(tensor: Tensor) -> Tensor:
     return counter
 
 
-def use_count(tensor: Tensor) -> int:
-    """How many handles autograd and Python have on it."""
-    return int(tensor._use_count())  # type: ignore[attr-defined]
+# How many handles autograd and Python have on it.
+use_count: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-defined]
 
 
 def is_aliased(tensor: Tensor) -> bool:
@@ -266,9 +265,8 @@ def _after_node(node: torch.autograd.graph.Node, callback: Callable[[], None]) -
     handle = node.register_hook(once)
 
 
-def has_accumulation_hooks(parameter: Tensor) -> bool:
-    """Whether the user registered a hook that expects a whole gradient in `.grad` in the middle of backward."""
-    return bool(parameter._post_accumulate_grad_hooks)
+# The user's hooks that expect a whole gradient in `.grad` in the middle of backward, if any.
+accumulation_hooks: Callable[[Tensor], object] = attrgetter("_post_accumulate_grad_hooks")
 
 
 def saved_tensor_hooks() -> tuple[Any, Any] | None:

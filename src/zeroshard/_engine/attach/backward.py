@@ -15,8 +15,8 @@ from zeroshard._engine.schedule import Session
 from zeroshard._engine.state import Unit
 from zeroshard._errors import UnsupportedError
 from zeroshard._torch_private import (
+    accumulation_hooks,
     after_backward,
-    has_accumulation_hooks,
     in_backward,
     never_compiled,
     use_count,
@@ -137,7 +137,7 @@ def _capture(
     binding, siblings, gradient = weak(), bindings(), gradients[0]
     if binding is None or siblings is None or binding.accumulator is None or not binding.leaf.requires_grad:
         return None  # a released model has no accumulators
-    if has_accumulation_hooks(binding.parameter):
+    if accumulation_hooks(binding.parameter):
         raise UnsupportedError(
             f"{binding.member.name} has a post-accumulate-grad hook, but its gradient is not complete until backward "
             "has ended. Remove the hook and work on `.grad` after backward(), or use register_hook()."

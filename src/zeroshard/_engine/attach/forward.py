@@ -1,7 +1,6 @@
 """The wrapper around each site's `forward`."""
 
 import functools
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -16,16 +15,16 @@ from zeroshard._engine.attach.unsharded import Unsharding
 from zeroshard._engine.runtime import Backward, Life, Store
 from zeroshard._engine.state import Residence
 from zeroshard._plan import Site
-from zeroshard._torch_private import in_backward
+from zeroshard._torch_private import in_backward, never_compiled
 
 
 def wrap_forward(store: Store, gradients: Backward, copies: Copies, site: Site) -> Callable[..., Any]:
     """A wrapper rather than hooks, since libraries call `forward` directly, and it can clean up after an exception."""
     module, session, own = site.module, gradients.session, vars(site.module).get(site.entry)
     bindings = [BINDINGS[id(slot.parameter)] for slot in site.slots]
+    first = bindings[0].member if bindings else None
     whole = [binding for binding in bindings if binding.unit.residence is Residence.WHOLE]
     unsharding = Unsharding(site.slots) if len(whole) < len(bindings) else None
-    process = os.getpid()
 
     def end_pass(kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, torch.OutOfMemoryError):
@@ -36,12 +35,11 @@ def wrap_forward(store: Store, gradients: Backward, copies: Copies, site: Site) 
         elif not site.path and not torch.is_grad_enabled():
             store.unsharder.end_forward()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def enter(stack: ExitStack) -> None:
-        if os.getpid() != process:  # a forked child has a copy of whole weights, but no voice among the ranks
-            return store.lifetime.check(bindings[0].member) if unsharding is not None else None
-        if store.lifetime.state is Life.ASLEEP:
-            store.lifetime.check()
+        if store.lifetime.state is Life.FORKED and unsharding is None:
+            return  # the child has a copy of whole weights, but no voice among the ranks
+        store.lifetime.check(first)
         if in_backward():  # a recomputation
             backward.attend(session)
         else:
@@ -52,9 +50,8 @@ def wrap_forward(store: Store, gradients: Backward, copies: Copies, site: Site) 
                 copies.refuse_writes()
             gradients.vacate(announce=torch.is_grad_enabled())
         for binding in whole:
-            if binding.moved:
+            if binding.edits:
                 binding.check_outline()
-            if binding.loses_updates:
                 binding.refuse_rounded_updates()
         if unsharding is not None:
             stack.enter_context(unsharding.entered())
@@ -77,6 +74,6 @@ def runs(module: nn.Module) -> bool:
 
 
 class _Stack(ExitStack):
-    __init__ = torch.compiler.disable(ExitStack.__init__)
-    __enter__ = torch.compiler.disable(ExitStack.__enter__)
-    __exit__ = torch.compiler.disable(ExitStack.__exit__)
+    __init__ = never_compiled(lambda self: ExitStack.__init__(self))
+    __enter__ = never_compiled(lambda self: self)
+    __exit__ = never_compiled(lambda self, *exception: ExitStack.__exit__(self, *exception))

@@ -133,7 +133,7 @@ class _Hooks:
 
     @never_compiled
     def unpack(self, saved: Any) -> Any:
-        if isinstance(saved, _Weight | _SplitWeight):
+        if type(saved) is not tuple:
             return saved.values()
         tensor, version = saved
         if version is None and self.outer is not None:
@@ -144,13 +144,10 @@ class _Hooks:
         return tensor
 
 
-def _base(tensor: Any) -> _Gathered | _Cast | None:
-    base = _BASES.get(storage_number(tensor)) if isinstance(tensor, Tensor) else None
-    return base if base is None or type(tensor) is Tensor or hasattr(tensor, PARAMETER_MARK) else None
-
-
 def _weight(tensor: Tensor) -> _Weight | None:
-    if (base := _base(tensor)) is None or tensor.is_conj() or tensor.is_neg():
+    if (base := _BASES.get(storage_number(tensor))) is None:
+        return None
+    if not (type(tensor) is Tensor or hasattr(tensor, PARAMETER_MARK)) or tensor.is_conj() or tensor.is_neg():
         return None
     outline = tensor.shape, tensor.stride(), (offset := tensor.storage_offset())
     if isinstance(base, _Cast):
@@ -178,7 +175,7 @@ def _takes_weight(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         each for value in (*args, *kwargs.values()) for each in (value if type(value) in (list, tuple) else [value])
     )
     return getattr(func, "__name__", "") != "__get__" and any(
-        isinstance(_base(local_of(each)), _Gathered) for each in given
+        isinstance(_BASES.get(storage_number(local_of(each))), _Gathered) for each in given if isinstance(each, Tensor)
     )
 
 

@@ -117,7 +117,6 @@ class Unsharding:
             if table.get(name) is binding.parameter is binding.leaf and binding.unit.residence is not Residence.WHOLE:
                 units.setdefault(binding.unit, {})[binding] = None
         store, entered, passing = self._first.store, list[Binding](), False
-        store.lifetime.check(self._first.member)
         try:
             for unit, bindings in units.items():
                 flat = store.unsharder.parameters(unit)

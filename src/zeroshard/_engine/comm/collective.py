@@ -12,7 +12,7 @@ from zeroshard._engine.comm.transport import Consume, Peers, Transport, accumula
 from zeroshard._engine.device import Device
 from zeroshard._torch_private import backend_of
 
-# PyTorch 2.13 renamed both.
+# PyTorch 2.13 renamed both. The backend's own methods are quicker, but newer releases' flight recorder misses those.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 _NATIVE = (torch.float32, torch.bfloat16, torch.float16)  # others travel as bytes, since NCCL lacks some

@@ -3,8 +3,8 @@
 import queue
 import threading
 from collections.abc import Callable
-from concurrent import futures
 from concurrent.futures import Future
+from contextlib import suppress
 
 # Waits, with a deadline, until `ready(seconds)` is true; that may block for those seconds. The text says for what.
 Watch = Callable[[Callable[[float], bool], str], None]
@@ -12,8 +12,14 @@ Watch = Callable[[Callable[[float], bool], str], None]
 
 def finish(future: Future[None], watch: Watch, what: str) -> None:
     """Wait for a job, and raise its error."""
+
+    def ready(seconds: float) -> bool:
+        with suppress(TimeoutError):
+            future.exception(seconds)
+        return future.done()
+
     if not future.done():
-        watch(lambda seconds: bool(futures.wait([future], seconds).done), what)
+        watch(ready, what)
     future.result()
 
 
@@ -27,7 +33,7 @@ class Worker:
     def submit(self, job: Callable[[], object]) -> Future[None]:
         if self._thread.ident is None:
             self._thread.start()
-        future = Future[None]()
+        future: Future[None] = Future()
         self._jobs.put((job, future))
         return future
 

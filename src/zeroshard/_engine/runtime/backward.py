@@ -75,7 +75,7 @@ class Backward:
         turn, policy = self._meetings.turn, self._transfers.policy
         if announce and self._announced < turn:
             self._announced = turn
-            if not (policy.whole_gradients or policy.offload_optimizer == 1 or self._transfers.device.is_host):
+            if self._transfers.device.caches and not (policy.whole_gradients or policy.offload_optimizer == 1):
                 for unit in self._units:
                     self._surface.notice(unit)
                 if all(unit.gradient.phase is Phase.FINAL and not unit.gradient.present for unit in self._units):

@@ -24,7 +24,7 @@ class Engine:
         self.names, self._surface = self.session.names, surface
         self.optimizers: list[OptimizerShards] = []
         offers = Offers(units, self.optimizers, transfers)
-        self.lifetime = lifetime = Lifetime(self.session)
+        self.lifetime = lifetime = Lifetime()
         self.side = SidePath(transfers, offers)
         self.unsharder = unsharder = Unsharder(units, transfers, offers, self.side)
         self.reductions = reductions = Reductions(units, transfers, self.side, surface, bits)

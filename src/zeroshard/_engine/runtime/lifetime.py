@@ -1,31 +1,41 @@
 """Whether a model's shards can be used."""
 
-from enum import Enum, auto
+import os
+import weakref
+from enum import Enum
 
-from zeroshard._engine.schedule import Session
 from zeroshard._engine.state import Member
 from zeroshard._errors import UnsupportedError
 
 
 class Life(Enum):
-    AWAKE = auto()
-    ASLEEP = auto()  # from sleep() until wake(): the state has left the device
-    RELEASED = auto()  # all ranks have dropped the model, and its memory is gone
+    """Each value says why not."""
+
+    AWAKE = ""
+    ASLEEP = "is asleep. Call zeroshard.wake(model) on all ranks."
+    FORKED = "is sharded, so a forked process cannot use it. Give that a state_dict() or a deep copy."
+    RELEASED = (
+        "has been deleted, and its shards with it. "
+        "Keep a reference to the model, or take a copy with state_dict() or clone() first."
+    )
 
 
 class Lifetime:
-    def __init__(self, session: Session) -> None:
+    def __init__(self) -> None:
         self.state = Life.AWAKE
-        self._session = session
+        _ALL.add(self)
 
     def check(self, member: Member | None = None) -> None:
-        if self.state is Life.RELEASED:
-            raise UnsupportedError(
-                f"The sharded model{f' of {member.name}' if member else ''} has been deleted, and its shards with it. "
-                "Keep a reference to the model, or take a copy with state_dict() or clone() first."
-            )
-        if self.state is Life.ASLEEP:
-            raise UnsupportedError(
-                f"The model{f' of {member.name}' if member else ''} is asleep. Call zeroshard.wake(model) on all ranks."
-            )
-        self._session.check_process(member.name if member else "The model")
+        if self.state is not Life.AWAKE:
+            raise UnsupportedError(f"The model{f' of {member.name}' if member else ''} {self.state.value}")
+
+
+def _in_forked_child() -> None:
+    for lifetime in _ALL:
+        if lifetime.state is Life.AWAKE:
+            lifetime.state = Life.FORKED
+
+
+_ALL: weakref.WeakSet[Lifetime] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):  # Windows has none
+    os.register_at_fork(after_in_child=_in_forked_child)

@@ -51,7 +51,7 @@ class Session:
         self.waited_for_ranks = 0.0  # the part of `waited` that was spent in rounds
         self.exchanging = False  # inside a request or a launch, where nothing else may begin
         self.in_meeting: str | None = None
-        self._others, self._process = others, os.getpid()
+        self._others = others
         self._order = Order(self.size, self._join_granted, self._may_skip)
         self._waiting = self._interrupted = ""
         self._postponed = False  # the last catch-up ran out of memory, and can be tried again
@@ -209,12 +209,6 @@ class Session:
             raise UnsupportedError(
                 f"{call} cannot begin, since {self.in_meeting or self._interrupted or 'a transfer'} is half done. In a "
                 "signal handler, only set a flag, and let the loop save once optimizer.step() has returned."
-            )
-
-    def check_process(self, subject: str) -> None:
-        if os.getpid() != self._process:
-            raise UnsupportedError(
-                f"{subject} is sharded, so a forked process cannot use it. Give that a state_dict() or a deep copy."
             )
 
     def wait(self, ready: Callable[[float], bool], what: str, timeout: float | None) -> None:
