@@ -1,9 +1,9 @@
 """Train PyTorch models that are too big for one device: add one line, and keep your loop and your results."""
 
-from zeroshard._api import defragment, lockstep, shard
+from zeroshard._api import defragment, lockstep, shard, skip_backward
 from zeroshard._checkpoint import export, latest, load, save, sharded_state_dict
 from zeroshard._config import Config, GradScalerConfig, MemoryOptimizationConfig, OverlapConfig, ZeroStage
-from zeroshard._engine import gathered, skip_backward
+from zeroshard._engine import gathered
 from zeroshard._errors import (
     CheckpointError,
     ConfigError,

@@ -149,7 +149,7 @@ def stats(model: nn.Module) -> ZeroStats:
         + engine.side.bytes_sent
         + engine.transfers.broadcast_bytes,
         wait_secs=engine.session.waited - sharded.waited_before,
-        unused_parameters=sharded.unused,
+        unused_parameters=sharded.steps.unused,
         peak_bytes=max(_peak_bytes(engine.device.where), sharded.manager.earlier_peak),
         gather_wait_secs=waits[Cause.GATHERS],
         reduce_wait_secs=waits[Cause.REDUCTIONS],

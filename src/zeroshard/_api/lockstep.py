@@ -4,9 +4,11 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import torch.distributed as dist
+from torch import nn
 
 from zeroshard._config import OverlapConfig
-from zeroshard._engine import context_for
+from zeroshard._engine import context_for, sharded_of
+from zeroshard._engine.attach.backward import finish
 
 Batch = TypeVar("Batch")
 
@@ -27,3 +29,12 @@ def lockstep(batches: Iterable[Batch], *, process_group: dist.ProcessGroup | Non
         yield batch
     while anyone_has(False):
         yield None
+
+
+def skip_backward(model: nn.Module) -> None:
+    """Stand in for forward and backward on a rank that has no batch. It then clips and steps as usual.
+
+    The rank adds zero to the sum of gradients, which is still divided by the number of ranks.
+    """
+    if (backward := sharded_of(model).engine.backward).syncing:
+        finish(backward.session)

@@ -285,7 +285,7 @@ class Holdings:
     def absorb(self) -> None:
         """As `take_edits`, with the optimizers' state, before they are saved."""
         for sharded in self.sharded:
-            if sharded.torn:
+            if sharded.steps.torn:
                 raise CheckpointError(
                     "The last optimizer.step() ended in an exception, with only some weights updated. Load a "
                     "checkpoint."
@@ -297,8 +297,7 @@ class Holdings:
     def require_values(self) -> None:
         """Outside a meeting: refuse a model from the meta device that has not been initialised."""
         for sharded in self.sharded:
-            if sharded.initialisation is not None:
-                sharded.initialisation.require_values()
+            sharded.initialisation.require_values()
 
     def outgoing_state(self, key: str, tensor: Tensor) -> Outgoing:
         """A tensor of an optimizer's state, straight from where it rests."""
@@ -316,8 +315,7 @@ class Holdings:
         with plain():
             each(partial(_put_loose, loose))
         for sharded in self.sharded:
-            if sharded.initialisation is not None:
-                sharded.initialisation.close_if_filled()
+            sharded.initialisation.close_if_filled()
 
     def put_others(self, others: Mapping[str, Any]) -> None:
         """Outside a meeting, since the user's code runs in it."""
@@ -347,7 +345,7 @@ class Holdings:
                 for member, piece in pieces.items():
                     if member.owns_part:
                         piece.read_into(member.in_shard(exact))
-        sharded.torn = False
+        sharded.steps.torn = False
 
     def _list(self, module: nn.Module, found: dict[Hashable, Held]) -> None:
         own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}

@@ -10,7 +10,7 @@ device            streams, memory and tiers
 """
 
 from zeroshard._engine.attach.assembly import assemble
-from zeroshard._engine.attach.backward import skip_backward
+from zeroshard._engine.attach.bindings import BINDINGS, Binding
 from zeroshard._engine.attach.checks import check_model
 from zeroshard._engine.attach.contexts import any_failure, context_for
 from zeroshard._engine.attach.gathered import gathered
@@ -18,7 +18,7 @@ from zeroshard._engine.attach.late_optimizers import adopted
 from zeroshard._engine.attach.modules import patch_of
 from zeroshard._engine.attach.optimizer_state import StateView
 from zeroshard._engine.attach.optimizers import Adopted, adoption_of
-from zeroshard._engine.attach.registry import BINDINGS, MODELS, Binding, Sharded, sharded_in, sharded_of
+from zeroshard._engine.attach.registry import MODELS, Sharded, sharded_in, sharded_of
 
 __all__ = [
     "BINDINGS",
@@ -37,5 +37,4 @@ __all__ = [
     "patch_of",
     "sharded_in",
     "sharded_of",
-    "skip_backward",
 ]

@@ -60,8 +60,7 @@ def wake(model: nn.Module) -> None:
 def _sleep(sharded: Sharded, awake: ZeroStats, directory: Path | None) -> None:
     engine, session, call = sharded.engine, sharded.engine.session, "sleep()"
     engine.check_alive()
-    if sharded.initialisation is not None:
-        sharded.initialisation.require_values()
+    sharded.initialisation.require_values()
     _refuse_while_in_use(sharded)
     with _meeting(engine, call):
         _settle(sharded)

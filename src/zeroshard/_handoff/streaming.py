@@ -28,8 +28,7 @@ def stream_weights(model: nn.Module, dtype: torch.dtype | None = None) -> Iterat
         raise ConfigError(f"dtype= takes a floating-point torch.dtype, such as torch.bfloat16, not {dtype!r}.")
     for sharded in sharded_in(model) or [sharded_of(model)]:
         sharded.engine.check_alive()
-        if sharded.initialisation is not None:
-            sharded.initialisation.require_values()
+        sharded.initialisation.require_values()
     # With `keep_vars` nothing is gathered, and yet the modules' own ways of saving and the user's hooks run.
     state = model.state_dict(keep_vars=True)
     uncast = _quantised_entries(model, state)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zeroshard._engine import Sharded, sharded_in
-from zeroshard._engine.runtime import Engine, finish_backward
+from zeroshard._engine.runtime import Backward, Engine
 from zeroshard._engine.schedule import Session
 from zeroshard._errors import ConfigError
 from zeroshard._pipelines import overflow, split
@@ -133,7 +133,7 @@ def _one_pass(session: Session, kind: str, label: object) -> Iterator[None]:
 def _finalize(engines: list[Engine]) -> None:
     for session in dict.fromkeys(engine.session for engine in engines):
         with _one_pass(session, "pipeline", "end"):
-            finish_backward([engine for engine in engines if engine.session is session])
+            Backward.end_together([engine.backward for engine in engines if engine.session is session])
 
 
 def _divide(divisors: list[tuple[nn.Module, int]]) -> None:

@@ -27,7 +27,7 @@ def holders_of(parameters: Iterable[Tensor]) -> list[Sharded | None]:
     def holder(key: int) -> Sharded | None:
         if key in BINDINGS:
             return next((each for each in models if each.engine.store is BINDINGS[key].store), None)
-        return next((each for each in models if key in each.alone), None)
+        return next((each for each in models if key in each.steps.alone), None)
 
     return [holder(id(parameter)) for parameter in parameters]
 

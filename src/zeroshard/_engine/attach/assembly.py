@@ -16,6 +16,7 @@ from zeroshard._engine.attach import backward, blank, checks, late_optimizers, m
 from zeroshard._engine.attach.bindings import BINDINGS, Binding, Bindings, Lease
 from zeroshard._engine.attach.buffers import Buffers
 from zeroshard._engine.attach.casts import add_casts
+from zeroshard._engine.attach.copies import Copies
 from zeroshard._engine.attach.forward import runs, wrap_forward
 from zeroshard._engine.attach.initialising import Initialisation
 from zeroshard._engine.attach.manager import Manager, Run
@@ -24,6 +25,7 @@ from zeroshard._engine.attach.optimizers import Adopted, adoption_of
 from zeroshard._engine.attach.recompute import recomputing
 from zeroshard._engine.attach.registry import MODELS, Sharded
 from zeroshard._engine.attach.split import SplitBinding
+from zeroshard._engine.attach.stepping import Steps
 from zeroshard._engine.attach.views import early_views
 from zeroshard._engine.device import plain, trim_heap
 from zeroshard._engine.runtime import Context, Engine, equip
@@ -74,18 +76,15 @@ def assemble(
     context.connect(group, timeout)
     config = manager.settle(plan, optimizers, functools.partial(session.meet, "shard()", timeout=timeout))
 
-    lease, bindings, buffers = Lease(), Bindings(), Buffers(model, ignored.modules, device)
+    lease, bindings, copies, buffers = Lease(), Bindings(), Copies(), Buffers(model, ignored.modules, device)
     meshes.equalize([*plan.parameters.values(), *buffers], spread.outside, device)
     wrappers = {id(whole): whole for whole, _ in plan.packed if is_wrapper(whole)}
     alone, packed_ids = weakref.WeakValueDictionary(ignored.parameters | wrappers), plan.packed_ids
     frozen = not any(layout.kind.trainable for layout in plan.layouts)
     with plain(), session.meeting("shard()", None, timeout, transfers=True):
-        attend, mesh = functools.partial(backward.attend, session), given if isinstance(given, DeviceMesh) else None
+        attend = functools.partial(backward.attend, session)
         engine = equip(plan.layouts, config, context, group, device, bindings, attend, spread.routes)
         bindings.backward = engine.backward
-        sharded = Sharded(
-            engine, config, weakref.ref(model), bindings, buffers, optimizer_scope, manager, alone, mesh, spread.outside
-        )
         buffers.move_to_device()
         buffers.follow_rank_0(session.meet("shard()", buffers.signature(), timeout=timeout), engine.broadcast)
         for unit in engine.units:
@@ -94,7 +93,7 @@ def assemble(
             for member in unit.members:
                 parameter = plan.parameters[member.name]
                 split = spread.splits.get(id(parameter))
-                parts = member, engine.store, weakref.ref(lease), sharded.copies
+                parts = member, engine.store, weakref.ref(lease), copies
                 binding = Binding(parameter, *parts) if split is None else SplitBinding(split, parameter, *parts)
                 bindings.of[unit].append(binding)
                 binding.packed = id(parameter) in packed_ids
@@ -104,11 +103,28 @@ def assemble(
                 backward.watch(binding, bindings)
                 BINDINGS[id(binding.parameter)] = binding
         packed.install(plan, device)
+        initialisation = Initialisation(model, engine.store, bindings, buffers, spread.outside)
+        steps = Steps(engine.store, bindings, alone, weakref.ref(model), buffers, copies, initialisation, manager)
+        adopted = weakref.WeakSet[Adopted]()
         for optimizer, scope in zip(optimizers, scopes, strict=True):
             if adoption_of(optimizer) is None:  # an earlier one may wrap it
-                Adopted(sharded, optimizer, scope)
-        sharded.initialisation = initialisation = Initialisation(sharded, model, unset) if unset else None
-        _patch(sharded, model, plan, lease, ignored, initialisation)
+                Adopted(optimizer, scope, steps, adopted)
+        if unset:
+            initialisation.begin(model, unset)
+        sharded = Sharded(
+            engine=engine,
+            config=config,
+            model=weakref.ref(model),
+            bindings=bindings,
+            initialisation=initialisation,
+            steps=steps,
+            optimizers=adopted,
+            declared_scope=optimizer_scope,
+            manager=manager,
+            mesh=given if isinstance(given, DeviceMesh) else None,
+            partners=spread.outside,
+        )
+        _patch(sharded, model, plan, lease, ignored, copies)
         engine.transfers.written = engine.device.mark()
         session.admit(engine.transfers.number, engine)
         session.timeout = timeout
@@ -146,15 +162,8 @@ def _fill(engine: Engine, unit: Unit, plan: Plan, loaded_later: Collection[str],
     unit.fill(values)
 
 
-def _patch(
-    sharded: Sharded,
-    model: nn.Module,
-    plan: Plan,
-    lease: Lease,
-    ignored: Ignored,
-    initialisation: Initialisation | None,
-) -> None:
-    engine, config = sharded.engine, sharded.config
+def _patch(sharded: Sharded, model: nn.Module, plan: Plan, lease: Lease, ignored: Ignored, copies: Copies) -> None:
+    engine, config, initialisation = sharded.engine, sharded.config, sharded.initialisation
 
     @contextmanager
     def no_sync() -> Iterator[None]:
@@ -165,13 +174,14 @@ def _patch(
         finally:
             engine.backward.syncing = syncing
 
-    patched = {module: Patch(module, sharded, lease) for module in model.modules() if module not in ignored.modules}
+    modules = (module for module in model.modules() if module not in ignored.modules)
+    patched = {module: Patch(module, initialisation, sharded.optimizers, lease) for module in modules}
     MODELS.update(dict.fromkeys(patched, sharded))
     for module, patch in patched.items():
         if isinstance(module, nn.RNNBase):  # with cuDNN this would move the weights out of their unit's buffer
             patch.set("flatten_parameters", lambda: None)
         packed.adapt(module, patch.set)
-        if initialisation is not None and inspect.ismethod(init_weights := getattr(module, "init_weights", None)):
+        if initialisation.pending and inspect.ismethod(init_weights := getattr(module, "init_weights", None)):
             patch.set("init_weights", initialisation.around(init_weights))
     patched[model].set("no_sync", no_sync)
     patched[model].set(DDP_IGNORED, RefuseDdp())
@@ -187,7 +197,7 @@ def _patch(
 
     sharded.manager.attach(engine, sites)
     for site in (site for site in sites if runs(uncompiled(site.module))):
-        module, gathering = site.module, wrap_forward(engine.store, engine.backward, sharded.copies, site)
+        module, gathering = site.module, wrap_forward(engine.store, engine.backward, copies, site)
         run = sharded.manager.wrap(site, gathering, functools.partial(run_twice, module))
         run = run if run is gathering else functools.update_wrapper(run, module.forward, updated=())
-        patched[module].set(site.entry, run if initialisation is None else initialisation.before(run))
+        patched[module].set(site.entry, initialisation.before(run) if initialisation.pending else run)

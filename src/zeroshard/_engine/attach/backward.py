@@ -5,10 +5,9 @@ import weakref
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from zeroshard._engine.attach.bindings import BINDINGS, Binding, Bindings
-from zeroshard._engine.attach.registry import sharded_of
 from zeroshard._engine.device import HOST, plain
 from zeroshard._engine.runtime import Backward, Engine, Life
 from zeroshard._engine.schedule import Session
@@ -90,7 +89,7 @@ class _Pass:
             if not model.syncing:
                 model.end_alone()
         for session in sorted({m.session for m in self.models if m.syncing}, key=lambda session: session.names):
-            _finish(session)
+            finish(session)
 
 
 def watch(binding: Binding, bindings: Bindings) -> None:
@@ -121,13 +120,9 @@ def recover() -> None:
             current.close(abandoned=True)
 
 
-def skip_backward(model: nn.Module) -> None:
-    """Stand in for forward and backward on a rank that has no batch. It then clips and steps as usual.
-
-    The rank adds zero to the sum of gradients, which is still divided by the number of ranks.
-    """
-    if (backward := sharded_of(model).engine.backward).syncing:
-        _finish(backward.session)
+def finish(session: Session) -> None:
+    """The meeting that ends a backward pass."""
+    Backward.end_together([model for model in _models(session) if model.syncing and model.lifetime.state is Life.AWAKE])
 
 
 @never_compiled
@@ -176,7 +171,3 @@ def _running() -> _Pass:
 
 def _models(session: Session) -> list[Backward]:
     return [client.backward for client in list(session.clients.values()) if isinstance(client, Engine)]
-
-
-def _finish(session: Session) -> None:
-    Backward.end_together([model for model in _models(session) if model.syncing and model.lifetime.state is Life.AWAKE])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import pairwise, zip_longest
-from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from zeroshard._config import Config
-from zeroshard._engine.attach.registry import BINDINGS, MODELS
+from zeroshard._engine.attach.bindings import BINDINGS
+from zeroshard._engine.attach.optimizers import refuse_split
+from zeroshard._engine.attach.registry import MODELS
 from zeroshard._engine.attach.views import span_of
 from zeroshard._engine.schedule import Session
 from zeroshard._errors import ConfigError, UnsupportedError
@@ -84,13 +85,6 @@ def check_splits(model: nn.Module, ignored: Ignored, optimizers: Sequence[Optimi
         for name, parameter in model.named_parameters() if scope != "element" else ():
             if id(parameter) in stepped and (place := place_of(name, parameter)) is not None and place.splits:
                 refuse_split(name, optimizer)
-
-
-def refuse_split(name: str, optimizer: Optimizer) -> NoReturn:
-    raise UnsupportedError(
-        f"{name} is a DTensor that is split over its mesh, but {type(optimizer).__name__} must see whole tensors. "
-        "Give it to an optimizer that treats each element on its own, such as AdamW."
-    )
 
 
 def _is_plain(cls: type) -> bool:

@@ -6,8 +6,10 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from zeroshard._engine.attach import backward
-from zeroshard._engine.attach.registry import BINDINGS, Sharded, sharded_in
+from zeroshard._engine.attach.bindings import BINDINGS, Bindings
+from zeroshard._engine.attach.registry import sharded_in
 from zeroshard._engine.device import fingerprint, plain
+from zeroshard._engine.runtime import Store
 from zeroshard._engine.state import Residence, Unit
 from zeroshard._plan.packed import with_parts
 
@@ -23,59 +25,57 @@ def gathered(module: nn.Module) -> Iterator[None]:
     units = {BINDINGS[id(tensor)].unit for tensor in tensors if id(tensor) in BINDINGS}
     with ExitStack() as stack:
         for sharded in models:
-            if sharded.initialisation is not None:
-                stack.enter_context(sharded.initialisation.paused())
+            stack.enter_context(sharded.initialisation.paused())
             if own := [unit for unit in sharded.engine.units if unit in units]:
-                stack.enter_context(_whole(sharded, own))
+                stack.enter_context(_whole(own, sharded.engine.store, sharded.bindings, sharded.steps.doubts))
         yield
 
 
 @contextmanager
-def _whole(sharded: Sharded, units: list[Unit]) -> Iterator[None]:
-    engine = sharded.engine
+def _whole(units: list[Unit], store: Store, bindings: Bindings, doubts: dict[str, int]) -> Iterator[None]:
     call = f"gathered() of {units[0].name}" + (f" and {len(units) - 1} more units" if len(units) > 1 else "")
     resting = [unit for unit in units if unit.residence is not Residence.WHOLE]
     with ExitStack() as stack:
-        with engine.meeting(call, [unit.index for unit in units]):
+        with store.meetings.meeting(call, [unit.index for unit in units]):
             for unit in resting:
-                stack.enter_context(_ordinary(sharded, unit))
+                stack.enter_context(_ordinary(unit, store, bindings))
         try:
             yield
         except BaseException:
             # The others may not come to a meeting. So each rank keeps its own edits, and the next step compares them.
             with plain():
-                engine.stepper.take_edits(resting)
+                store.stepper.take_edits(resting)
                 for unit in resting:
                     unit.shard.copy_(unit.exact()[0])
                     for member in filter(lambda member: member.numel, unit.members):
-                        sharded.doubts[member.name] = int(fingerprint(member.in_whole(unit.whole)))
+                        doubts[member.name] = int(fingerprint(member.in_whole(unit.whole)))
                 edited = {unit: unit.whole for unit in resting}
                 stack.close()
                 for unit, values in edited.items():
                     if unit.residence is Residence.SHARED:  # it is read in place, and a late rank has yet to write
                         unit.whole.copy_(values)
             raise
-        with engine.meeting(f"the exit from {call}"):
+        with store.meetings.meeting(f"the exit from {call}"):
             for unit in units:
-                sharded.bindings.reattach(unit)
-                engine.broadcast(unit.whole, unit.description, unit)
-                for binding in sharded.bindings.of[unit]:
+                bindings.reattach(unit)
+                store.broadcast(unit.whole, unit.description, unit)
+                for binding in bindings.of[unit]:
                     binding.mark_unedited()
-                    sharded.doubts.pop(binding.member.name, None)
-            engine.stepper.take_edits(units)
+                    doubts.pop(binding.member.name, None)
+            store.stepper.take_edits(units)
             stack.close()
-            engine.stepper.publish(resting)
+            store.stepper.publish(resting)
 
 
 @contextmanager
-def _ordinary(sharded: Sharded, unit: Unit) -> Iterator[None]:
-    unit.become_whole(sharded.engine.device.allocate(unit.size, unit.kind.compute))
+def _ordinary(unit: Unit, store: Store, bindings: Bindings) -> Iterator[None]:
+    unit.become_whole(store.device.allocate(unit.size, unit.kind.compute))
     resting = []
     try:
-        sharded.engine.stepper.publish([unit])
-        for binding in sharded.bindings.of[unit]:
+        store.stepper.publish([unit])
+        for binding in bindings.of[unit]:
             resting.append((binding, binding.accumulator, binding.become(binding.as_its_unit_rests())))
-            backward.watch(binding, sharded.bindings)
+            backward.watch(binding, bindings)
         yield
     finally:
         with plain():

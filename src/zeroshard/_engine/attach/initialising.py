@@ -1,20 +1,23 @@
 """A model from the meta device, from `shard` until it is known to have values. Meanwhile its parameters are `Blank`."""
 
 import functools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from zeroshard._engine.attach import backward, meshes
-from zeroshard._engine.attach.bindings import Binding
+from zeroshard._engine.attach.bindings import Binding, Bindings
 from zeroshard._engine.attach.blank import Blank, SplitBlank, blank_for, exact_values, is_unset, refuse_unset, unset
-from zeroshard._engine.attach.registry import Sharded
+from zeroshard._engine.attach.buffers import Buffers
 from zeroshard._engine.device import plain
 from zeroshard._engine.proxy import class_beside
+from zeroshard._engine.runtime import Store
 from zeroshard._torch_private import local_of, swap_contents, swap_dtensors
 
 Method = Callable[..., Any]
@@ -23,19 +26,25 @@ _CALL = "init_weights()"
 
 
 class Initialisation:
-    def __init__(self, sharded: Sharded, model: nn.Module, names: Collection[str]) -> None:
-        """`names` are of all the tensors that have no values."""
+    def __init__(
+        self, model: nn.Module, store: Store, bindings: Bindings, buffers: Buffers, partners: list[dist.ProcessGroup]
+    ) -> None:
         self.pending = False  # whether the parameters are `Blank`
-        self._sharded, self._engine = sharded, sharded.engine
-        self._bindings = [binding for binding in sharded.bindings if not binding.packed]
-        self._unchecked = dict.fromkeys(binding for binding in self._bindings if binding.member.name in names)
-        self._unsharded = set(names) - {binding.member.name for binding in self._bindings}
+        self._model, self._store, self._buffers, self._partners = weakref.ref(model), store, buffers, partners
+        self._bindings = bindings
+        self._unchecked: dict[Binding, None] = {}  # of the tensors that had no values: those that are sharded,
+        self._unsharded: set[str] = set()  # and the others
         self._opened = ExitStack()
         self._inside = 0  # of `init_weights` and `paused`
+
+    def begin(self, model: nn.Module, names: Collection[str]) -> None:
+        """`names` are of all the tensors that have no values."""
+        self._unchecked = dict.fromkeys(b for b in self._bindings if b.member.name in names and not b.packed)
+        self._unsharded = set(names) - {binding.member.name for binding in self._unchecked}
         with plain():
             for name, tensor in chain(model.named_parameters(), model.named_buffers()):
                 if name in self._unsharded:
-                    _unset_in_memory(tensor, self._engine.device.where)
+                    _unset_in_memory(tensor, self._store.device.where)
         self._open()
 
     def require_values(self) -> None:
@@ -85,9 +94,9 @@ class Initialisation:
         def initialise(*args: Any, **kwargs: Any) -> Any:
             if self._inside:
                 return init_weights(*args, **kwargs)
-            with self._engine.meeting(_CALL, transfers=False):
+            with self._store.meetings.meeting(_CALL, transfers=False):
                 if not self.pending:
-                    self._engine.stepper.take_edits(self._engine.units)
+                    self._store.stepper.take_edits(self._store.units)
                     self._open()
             self._inside += 1
             try:
@@ -101,15 +110,15 @@ class Initialisation:
         return initialise
 
     def _equalize_buffers(self) -> None:
-        engine, buffers = self._engine, self._sharded.buffers
+        store, buffers = self._store, self._buffers
         with plain():
-            meshes.equalize(list(buffers), self._sharded.partners, engine.device.where)
-        with engine.meeting(_CALL, buffers.signature()) as meeting:
-            buffers.follow_rank_0(meeting.notes, engine.store.broadcast)
+            meshes.equalize(list(buffers), self._partners, store.device.where)
+        with store.meetings.meeting(_CALL, buffers.signature()) as meeting:
+            buffers.follow_rank_0(meeting.notes, store.broadcast)
 
     def _open(self) -> None:
         with plain():
-            for binding in self._bindings:
+            for binding in (binding for binding in self._bindings if not binding.packed):
                 self._opened.enter_context(self._blank(binding))
         self.pending = True
 
@@ -121,8 +130,8 @@ class Initialisation:
     def _blank(self, binding: Binding) -> Iterator[None]:
         resting_class, accumulator = binding.resting_class, binding.accumulator
         binding.resting_class = SplitBlank if binding.place else class_beside(Blank, binding.users_class)
-        contents = binding.become(blank_for(binding, self._sharded.partners))
-        backward.watch(binding, self._sharded.bindings)
+        contents = binding.become(blank_for(binding, self._partners))
+        backward.watch(binding, self._bindings)
         yield
         with plain():
             binding.resting_class = resting_class
@@ -132,7 +141,7 @@ class Initialisation:
     def _unset(self) -> Iterator[str]:
         """Buffers are looked up anew, since initialising may replace them."""
         yield from self._unset_among(list(self._unchecked))
-        for name, tensor in named_tensors(model) if (model := self._sharded.model()) is not None else ():
+        for name, tensor in named_tensors(model) if (model := self._model()) is not None else ():
             if name in self._unsharded and (tensor.is_meta or _is_unset(tensor)):
                 yield name
 

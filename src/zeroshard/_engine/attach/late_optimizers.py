@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from zeroshard._engine.attach import rounded
+from zeroshard._engine.attach.bindings import BINDINGS, Binding
 from zeroshard._engine.attach.optimizers import Adopted, adoption_of, ours
-from zeroshard._engine.attach.registry import BINDINGS, MODELS, Binding, Sharded
+from zeroshard._engine.attach.registry import MODELS, Sharded
 from zeroshard._plan import find_scope
 from zeroshard._plan.wrappers import with_wrapped
 from zeroshard._torch_private import divert_step
@@ -59,7 +60,7 @@ def adopted(optimizer: Optimizer) -> Adopted | None:
             return _adopt(sharded, optimizer, bindings)
         model = None if bindings else sharded.model()
         if model is not None and any(id(parameter) in parameters for parameter in model.parameters()):
-            sharded.refuse_strays()
+            sharded.steps.refuse_strays()
     if bindings:
         bindings[0].store.lifetime.check()
     return None
@@ -82,7 +83,7 @@ def _adopt(sharded: Sharded, optimizer: Optimizer, bindings: list[Binding]) -> A
             rounded.refuse([optimizer, *rounded.running("step", "second_step")][-1], binding)
         if scope == "model":  # sharded state is widened as it is cut
             tensor.data = tensor.data.to(binding.unit.kind.exact)
-    return Adopted(sharded, optimizer, scope)
+    return Adopted(optimizer, scope, sharded.steps, sharded.optimizers)
 
 
 def _watch_class(cls: type[Optimizer]) -> None:

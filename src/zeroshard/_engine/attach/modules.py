@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch.utils.hooks import RemovableHandle
 
 from zeroshard._engine.attach.bindings import BINDINGS, Binding, Lease
 from zeroshard._engine.attach.copies import IN_STATE_DICT
-from zeroshard._engine.attach.registry import Sharded
+from zeroshard._engine.attach.initialising import Initialisation
+from zeroshard._engine.attach.optimizers import Adopted
 from zeroshard._engine.proxy import StandIn, as_parameter
 from zeroshard._engine.state import Residence
 from zeroshard._engine.state.optimizer import map_tensors
@@ -35,10 +36,10 @@ _COPIES: weakref.WeakValueDictionary[Binding, Tensor] = weakref.WeakValueDiction
 class Patch:
     """All that was added to one module, so that a copy of it can be made without."""
 
-    def __init__(self, module: nn.Module, sharded: Sharded, lease: Lease) -> None:
-        self._module = module
-        self._sharded = sharded
-        self._lease = lease
+    def __init__(
+        self, module: nn.Module, initialisation: Initialisation, optimizers: Iterable[Adopted], lease: Lease
+    ) -> None:
+        self._module, self._initialisation, self._optimizers, self._lease = module, initialisation, optimizers, lease
         self._replaced: dict[str, Any] = {}
         self._hooks: set[int] = set()
         ours = self._save_whole, self._load_exactly, self._refuse_conversion
@@ -60,19 +61,15 @@ class Patch:
 
     def _rounded_bindings(self) -> dict[str, Binding]:
         """Under `precision` a copy of the module gets their exact values, since it has none of the casts."""
-        blank = self._is_being_initialised()
+        blank = self._initialisation.pending
         return {name: b for name, b in self._bindings().items() if blank or b.unit.kind.exact != b.unit.kind.compute}
-
-    def _is_being_initialised(self) -> bool:
-        return self._sharded.initialisation is not None and self._sharded.initialisation.pending
 
     def _save_whole(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         earlier = len(destination)
         self._save(destination, prefix, keep_vars)
         if keep_vars:
             return
-        if self._sharded.initialisation is not None:
-            self._sharded.initialisation.require_values_of(self._bindings().values())
+        self._initialisation.require_values_of(self._bindings().values())
         if any(map(is_packed, filter(torch.is_tensor, own_parameters(self._module).values()))):
             ours = {prefix + name for name in self._bindings()}
             for key in (key for key in list(destination)[earlier:] if key not in ours):  # with the scales
@@ -111,7 +108,7 @@ class Patch:
         """Unsharded, `assign=True` makes a new parameter. A copy will do only where that makes no difference."""
         if not isinstance(values, Tensor):
             return
-        groups = [group for each in self._sharded.optimizers for group in getattr(each.optimizer, "param_groups", ())]
+        groups = [group for each in self._optimizers for group in getattr(each.optimizer, "param_groups", ())]
         effects = {
             "change its dtype": values.dtype not in (binding.unit.kind.compute, binding.unit.kind.exact),
             "untie it": len(binding.member.entry.names) > 1 and binding.parameter.requires_grad,
@@ -141,7 +138,7 @@ class Patch:
                 return tensor
             converted = convert(tensor)
             # `to_empty()` would wipe out what shows that a buffer has no values yet.
-            return tensor if self._is_being_initialised() and _is_like(converted, tensor) else converted
+            return tensor if self._initialisation.pending and _is_like(converted, tensor) else converted
 
         # PyTorch would swap a DTensor or another wrapper for a new one, even where nothing changes.
         table = own_parameters(self._module)

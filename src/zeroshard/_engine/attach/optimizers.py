@@ -8,19 +8,19 @@ import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroshard._engine.attach import checks, rounded
+from zeroshard._engine.attach import rounded
 from zeroshard._engine.attach.bindings import BINDINGS, Binding, being
 from zeroshard._engine.attach.optimizer_state import Groups, StateView
-from zeroshard._engine.attach.registry import Sharded
-from zeroshard._engine.attach.stepping import step_meeting, stock_job
+from zeroshard._engine.attach.stepping import Step, Steps
+from zeroshard._engine.attach.stock import stock_job
 from zeroshard._engine.device import HOST, plain
 from zeroshard._engine.state import Unit
 from zeroshard._errors import ConfigError, UnsupportedError
@@ -43,9 +43,17 @@ class Adopted:
 
     active = 0  # above 0 inside a call of ours, where optimizers that are called in turn are left alone
 
-    def __init__(self, sharded: Sharded, optimizer: Optimizer, scope: Scope, outer: "Adopted | None" = None) -> None:
-        """Inside a meeting, or before its first step. State that it has already is cut to pieces."""
-        self.sharded, self.optimizer, self.scope = sharded, optimizer, scope
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        scope: Scope,
+        steps: Steps,
+        siblings: "weakref.WeakSet[Adopted]",
+        outer: "Adopted | None" = None,
+    ) -> None:
+        """Inside a meeting, or before its first step. It joins the model's `siblings`, and its state is cut up."""
+        self.optimizer, self.scope = optimizer, scope
+        self._steps, self._store, self._siblings = steps, steps.store, siblings
         self.groups()
         self.family: list[Adopted] = outer.family if outer else []  # the outermost optimizer, and all that it wraps
         self.family.append(self)
@@ -53,17 +61,16 @@ class Adopted:
         self.in_patched_step = False
         self._stock = is_stock(optimizer) and self.view is not None
         self._mode: object = None  # the last call of `train` or `eval`, with its arguments
-        number = next(sharded.optimizer_numbers)
-        self._name = "optimizer.{}()" if number == 1 else f"{{}}() of optimizer {number}"
+        self._name = steps.new_name()
         self._patch()
-        sharded.optimizers.add(self)
+        siblings.add(self)
         _ADOPTED[id(optimizer)] = self
         for inner in with_wrapped(optimizer)[1:] if outer is None else ():
             if adoption_of(inner) is None and all(id(p) in BINDINGS for g in inner.param_groups for p in g["params"]):
-                Adopted(sharded, inner, scope, self)
+                Adopted(inner, scope, steps, siblings, self)
 
     def groups(self) -> Groups:
-        alone = self.sharded.alone or ()
+        alone = self._steps.alone or ()
         return {self._check(p): g for g in self.optimizer.param_groups for p in g["params"] if id(p) not in alone}
 
     def handlers(self) -> dict[str, Method]:
@@ -82,7 +89,7 @@ class Adopted:
 
     def step(self, own_step: Method, *args: Any, **kwargs: Any) -> Any:
         """`own_step` is the optimizer's, less its hooks."""
-        if self.sharded.config.precision:
+        if any(unit.kind.compute != unit.kind.exact for unit in self._store.units):
             self._refuse_rounding_wrappers()
         closure = kwargs.pop("closure", None) or (args[0] if args and callable(args[0]) else None)
         args = args[1:] if args and args[0] is closure else args
@@ -94,12 +101,12 @@ class Adopted:
                 result = own_step(*args, **kwargs)
             return result if closure is None else loss
         assert self.view is not None
-        engine, groups, shards = self.sharded.engine, self.groups(), self.view.shards
-        with step_meeting(self.sharded, self._name.format("step"), groups, self._views()) as step, ours():
+        store, groups, shards = self._store, self.groups(), self.view.shards
+        with self._meeting("step", groups, self._views()) as step, ours():
             members = {binding.member: groups[binding] for binding in step.graded}
-            job = stock_job(self.optimizer, members, shards, engine.device.where, kwargs)
-            engine.stepper.in_batches(shards, _units(step.graded), job)
-        if self.sharded.alone:
+            job = stock_job(self.optimizer, members, shards, store.device.where, kwargs)
+            store.stepper.in_batches(shards, _units(step.graded), job)
+        if self._steps.alone:
             self._step_ignored(kwargs)
         return loss
 
@@ -116,7 +123,7 @@ class Adopted:
     def loading(self) -> Iterator[None]:
         """Inside a meeting: a context for the optimizer's `load_state_dict`, which casts state like the parameters."""
         views, self._mode = self._views(), None
-        where = HOST if views else self.sharded.engine.device.where
+        where = HOST if views else self._store.device.where
         blanks = {b: torch.empty((), dtype=b.unit.kind.exact, device=where).expand(b.shape) for b in self.groups()}
         with being(blanks), ours(), ExitStack() as stack:
             empties = [defaultdict[Any, Any](dict) for _ in views]
@@ -127,12 +134,18 @@ class Adopted:
                 if loaded or loaded is not empty:  # it was filled or replaced
                     view.put(loaded)
 
+    def _meeting(
+        self, method: str, groups: Groups, views: list[StateView], *, counts: bool = True
+    ) -> AbstractContextManager[Step]:
+        optimizers = [each.optimizer for each in self._siblings]
+        return self._steps.meeting(self._name.format(method), groups, views, optimizers, counts=counts)
+
     @contextmanager
     def _opened(self, method: str, *, counts: bool = True) -> Iterator[None]:
         """A meeting in which each parameter object is what the optimizer should step: its piece, or all of it."""
-        stepper, groups, views = self.sharded.engine.stepper, self.groups(), self._views()
+        stepper, groups, views = self._store.stepper, self.groups(), self._views()
         states = [view.shards for view in views]
-        with step_meeting(self.sharded, self._name.format(method), groups, views, counts=counts) as step:
+        with self._meeting(method, groups, views, counts=counts) as step:
             units = _units([*step.graded, *(binding for binding in groups if binding.unit.kind.trainable)])
             with stepper.at_once(states, units) if states else stepper.whole(units) as pieces:
                 tensors = {b: pieces[b.member] if b.member in pieces else _idle(b) for b in groups}
@@ -142,7 +155,7 @@ class Adopted:
 
     def _step_ignored(self, kwargs: dict[str, Any]) -> None:
         """With this rank's own gradients. Their state is among the view's extras."""
-        alone, copy = self.sharded.alone, object.__new__(type(self.optimizer))
+        alone, copy = self._steps.alone, object.__new__(type(self.optimizer))
         groups = [{**g, "params": [p for p in g["params"] if id(p) in alone]} for g in self.optimizer.param_groups]
         vars(copy).update(without_step_hooks(self.optimizer), param_groups=[g for g in groups if g["params"]])
         with ours():
@@ -206,7 +219,7 @@ class Adopted:
         """Takes what an unsharded optimizer's `state_dict()` gives. A meeting."""
         if self._stock and self.scope == "element":
             _require_shapes(state_dict, self.optimizer)
-        meeting = self.sharded.engine.meeting("optimizer.load_state_dict()", transfers=False)
+        meeting = self._store.meetings.meeting("optimizer.load_state_dict()", transfers=False)
         with meeting, self.loading(), ExitStack() as stack:
             if self._stock:  # after the user's hooks, which must see lists
                 stack.enter_context(self.optimizer.register_load_state_dict_pre_hook(_indexed))
@@ -264,8 +277,7 @@ class Adopted:
             return state
         if self.scope == "model":
             return None
-        view = StateView(self.sharded.engine.store, self.sharded.bindings, self.groups)
-        weakref.finalize(view, self.sharded.dropped_states.append, view.shards.index)
+        view = self._steps.new_state(self.groups)
         with plain():
             view.put(state)
         for table, name in self._holders(state):
@@ -305,8 +317,8 @@ class Adopted:
 
     def _check(self, parameter: Tensor) -> Binding:
         binding = BINDINGS.get(id(parameter))
-        if binding is None or binding.store is not self.sharded.engine.store:
-            self.sharded.engine.check_alive()
+        if binding is None or binding.store is not self._store:
+            self._store.lifetime.check()
             what = (
                 f"{binding.member.name} of another model" if binding else f"a tensor of shape {list(parameter.shape)}"
             )
@@ -315,7 +327,7 @@ class Adopted:
                 "Make it a parameter of that model before shard()."
             )
         if self.scope != "element" and binding.place is not None and binding.place.splits:
-            checks.refuse_split(binding.member.name, self.optimizer)
+            refuse_split(binding.member.name, self.optimizer)
         if self.scope == "tensor" and binding.unit.kind.scope != "tensor":
             raise UnsupportedError(
                 f"{binding.member.name} may be cut across ranks, but {type(self.optimizer).__name__} needs whole "
@@ -332,6 +344,13 @@ def ours() -> Iterator[None]:
         yield
     finally:
         Adopted.active -= 1
+
+
+def refuse_split(name: str, optimizer: Optimizer) -> NoReturn:
+    raise UnsupportedError(
+        f"{name} is a DTensor that is split over its mesh, but {type(optimizer).__name__} must see whole tensors. "
+        "Give it to an optimizer that treats each element on its own, such as AdamW."
+    )
 
 
 def _routed(name: str, method: Method, handler: Method) -> Method:

@@ -24,9 +24,7 @@ def quantise(model: nn.Module, ignored: Ignored, device: torch.device) -> None:
                     module.state_dict()  # which undoes the layout that evaluation on a CPU has given it
                 if not getattr(parameter, "bnb_quantized", parameter.dtype == torch.int8):
                     origin = parameter.device
-                    parameter.data = (
-                        parameter.cpu().data if device.type == "cpu" else parameter.to(device).data.to(origin)
-                    )
+                    parameter.data = parameter.to(device).data.to(origin)
 
 
 def install(plan: Plan, device: torch.device) -> None:
@@ -35,9 +33,8 @@ def install(plan: Plan, device: torch.device) -> None:
         places = _moved(parameter, parts, device) if is_wrapper(parameter) and parameter.device != device else parts
         for part, place in zip(parts, places, strict=True):
             setattr(place.owner, place.attribute, part.parameter)
-        if not is_wrapper(
-            parameter
-        ):  # its way back to the layer would keep the model alive, and `CB` is a second name for its old memory
+        # Its way back to the layer would keep the model alive, and `CB` is a second name for its old memory.
+        if not is_wrapper(parameter):
             vars(parameter).update(dict.fromkeys({"module", "CB"}.intersection(vars(parameter))))
 
 

@@ -2,15 +2,12 @@
 
 from zeroshard._engine.comm.choice import Meet, open_transport, over_network, subgroup
 from zeroshard._engine.comm.chunks import chunk_columns, reduce_in_chunks, take_mean
-from zeroshard._engine.comm.collective import CollectiveTransport, broadcast
-from zeroshard._engine.comm.compression import Compressor
+from zeroshard._engine.comm.collective import broadcast
 from zeroshard._engine.comm.reduction import Reducer
 from zeroshard._engine.comm.transport import Peers, Transport, ranges
 from zeroshard._engine.comm.wire import Wire, gloo_probe
 
 __all__ = [
-    "CollectiveTransport",
-    "Compressor",
     "Meet",
     "Peers",
     "Reducer",

@@ -14,7 +14,7 @@ from zeroshard._errors import UnsupportedError
 
 
 class Store(Protocol):
-    """Where the values are. `runtime.Engine` describes each method."""
+    """Where the values are. `runtime.Store` describes each method."""
 
     units: list[Unit]
     names: list[int]  # of all its ranks, as the user's process groups know them

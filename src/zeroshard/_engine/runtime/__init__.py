@@ -3,7 +3,7 @@
 from zeroshard._engine.runtime.assembly import equip
 from zeroshard._engine.runtime.backward import Backward
 from zeroshard._engine.runtime.context import Context
-from zeroshard._engine.runtime.engine import Engine, finish_backward
+from zeroshard._engine.runtime.engine import Engine
 from zeroshard._engine.runtime.lifetime import Life
 from zeroshard._engine.runtime.reductions import IN_FLIGHT_BYTES, Surface
 from zeroshard._engine.runtime.stepper import Pieces
@@ -19,5 +19,4 @@ __all__ = [
     "Store",
     "Surface",
     "equip",
-    "finish_backward",
 ]

@@ -91,7 +91,3 @@ class Engine:
             unit.release()
         for transport in self.transports:
             transport.pool.release_idle()
-
-
-def finish_backward(engines: list[Engine]) -> None:
-    Backward.end_together([engine.backward for engine in engines])

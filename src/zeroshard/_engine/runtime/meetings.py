@@ -78,6 +78,10 @@ class Meetings:
             self.await_updates()
             transfers.device.synchronize(transfers.written)
 
+    def count_step(self) -> None:
+        self._reductions.steps += 1
+        self._transfers.device.waits.end_step(self._transfers.context.session.waited_for_ranks)
+
     def await_updates(self) -> None:
         """Wait for steps that still run on the host."""
         for unit in self._units:

@@ -34,14 +34,14 @@ class Store:
         side: SidePath,
     ) -> None:
         self.units, self.optimizers, self.lifetime, self.meetings = units, optimizers, lifetime, meetings
-        self._transfers, self.unsharder, self._stepper, self._side = transfers, unsharder, stepper, side
-        self._session, self.device, self.policy = transfers.context.session, transfers.device, transfers.policy
-        self.names, self.shard_group = self._session.names, transfers.routes[0].peers.ranks
+        self._transfers, self.unsharder, self.stepper, self._side = transfers, unsharder, stepper, side
+        self.session, self.device, self.policy = transfers.context.session, transfers.device, transfers.policy
+        self.names, self.shard_group = self.session.names, transfers.routes[0].peers.ranks
 
     @property
     def version(self) -> int:
         """No value changes while this stays the same."""
-        return self._session.meetings
+        return self.session.meetings
 
     def new_optimizer(self) -> OptimizerShards:
         self.optimizers.append(OptimizerShards(len(self.optimizers), self.units, pack=self.policy.defragment))
@@ -58,7 +58,7 @@ class Store:
     def broadcast(self, buffer: Tensor, what: str, unit: Unit | None = None) -> bool:
         """Inside a meeting: as `Transfers.broadcast`. Returns whether this rank is not the first."""
         self._transfers.broadcast(buffer, what, unit)
-        return self._session.rank > 0
+        return self.session.rank > 0
 
     def first_with(self, unit: Unit) -> int:
         return self._transfers.first_with(unit)
@@ -66,7 +66,7 @@ class Store:
     def make_readable(self, member: Member, field: Field, *, finalize: bool = True) -> None:
         """Before any use of a stand-in."""
         self.lifetime.check(member)
-        self._session.recover()
+        self.session.recover()
         if finalize and field == GRADIENT and self.units[member.unit].gradient.phase is not Phase.FINAL:
             self.refuse_inside_backward(member)
             # After passes inside no_sync() the sum is not made yet, and making it needs all ranks.
@@ -134,7 +134,7 @@ class Store:
     def editing(self, parts: list[Tensor], field: Field, tier: Tier) -> Iterator[list[Tensor]]:
         """Inside `writing`: what an elementwise operator should write to in place of these parts."""
         pinned = (field == GRADIENT or self.policy.step_on_device) and tier.offloaded and not tier.paged
-        staging = self._stepper.through_device(parts) if pinned else nullcontext(parts)
+        staging = self.stepper.through_device(parts) if pinned else nullcontext(parts)
         with tier.using(*parts, write=True), staging as own:
             yield own
 
@@ -143,7 +143,7 @@ class Store:
         subject = ("fetch", shards.index, unit.index, whole)
         request = self._transfers.request(Ask.FETCH, subject, f"reading the state of {unit.description}")
         with plain():
-            return [*self._session.transfer(request, self._side.fetch), self.described(subject)]
+            return [*self.session.transfer(request, self._side.fetch), self.described(subject)]
 
     def described(self, subject: Key) -> Any:
         """This rank's answer to a `fetch`."""

@@ -3,7 +3,7 @@
 from zeroshard._engine.state.gradient import Gradient, Phase, Sum
 from zeroshard._engine.state.member import GRADIENT, PARAMETER, Field, Member
 from zeroshard._engine.state.optimizer import Elsewhere, OptimizerShards, State
-from zeroshard._engine.state.policy import Policy, Residence, Tiers, offloaded_sizes, shard_dtype
+from zeroshard._engine.state.policy import Policy, Residence, Tiers, offloaded_sizes
 from zeroshard._engine.state.unit import Unit, keep_edits
 
 __all__ = [
@@ -23,5 +23,4 @@ __all__ = [
     "Unit",
     "keep_edits",
     "offloaded_sizes",
-    "shard_dtype",
 ]
