@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from zeroshard._engine.runtime import Pieces
 from zeroshard._engine.state import Member, OptimizerShards
-from zeroshard._torch_private import class_step, without_step_hooks
+from zeroshard._torch_private import class_step, tree_map_only, without_step_hooks
 
 
 def stock_job(
@@ -28,13 +28,17 @@ def stock_job(
         # A scaler leaves these on the device. A fused optimizer would fetch them without waiting for the copy.
         return stock | {k: stock[k].to(where) for k in ("grad_scale", "found_inf") if stock.get(k) is not None}
 
+    on_host: dict[int, dict[str, Any]] = {}
+
     def prepare(pieces: Pieces) -> Callable[[], object]:
         own: dict[int, dict[str, Any]] = {}
         state, where = {}, next((piece.device for piece in pieces.values()), device)
         for member, piece in pieces.items():
             if (group := groups.get(member)) is not None:
                 if id(group) not in own:
-                    own[id(group)] = {**group, "params": []} | (_on_host(optimizer, group) if where != device else {})
+                    if where != device and id(group) not in on_host:
+                        on_host[id(group)] = _on_host(optimizer, group)
+                    own[id(group)] = {**(group if where == device else on_host[id(group)]), "params": []}
                 own[id(group)]["params"].append(piece)
                 state[piece] = shards.states.setdefault(member, {})
         copy = object.__new__(type(optimizer))
@@ -45,12 +49,12 @@ def stock_job(
 
 
 def _on_host(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-    """What a group needs changed to step on the host while the model is on an accelerator."""
+    """A group's settings for a step on the host while the model is on an accelerator."""
     settings: dict[str, Any] = {"foreach": False, "capturable": False}
     # The step is then the slowest part, and the fused kernel is several times faster. But it takes no complex
     # numbers, and SGD's cannot start one parameter's momentum later than another's.
     if type(optimizer) is not torch.optim.SGD and not any(map(Tensor.is_complex, group["params"])):
         settings["fused"] = True
-    if isinstance(group["lr"], Tensor):
-        settings["lr"] = group["lr"].to("cpu", copy=True)
-    return {key: value for key, value in settings.items() if key in group}
+    # Copies, of lists too: the step may still be running when a scheduler edits them in place.
+    own = {key: settings.get(key, value) for key, value in group.items() if key not in ("params", "param_names")}
+    return tree_map_only(Tensor, lambda value: value.to("cpu", copy=True), own)  # type: ignore[no-any-return]
