@@ -125,6 +125,21 @@ def test_the_weights_are_those_of_one_process_with_the_first_ranks_seed(ranks, o
     run(ranks, setup, initialises, order)
 
 
+def goes_on_initialising(settings):
+    model, _ = zeroshard.shard(on_meta(), **settings)
+    expected = Pretrained().to(devices.current())
+    for each, seed in ((model, dist.get_rank()), (expected, 0)):
+        first, second = initialised(each, seed).blocks
+        nn.init.normal_(first.down.weight, std=0.01)
+        second.down.weight.data.mul_(0.3)
+    assert_same(model, expected)
+
+
+@sampled([SETUPS[1], SETUPS[4]])
+def test_writes_that_follow_init_weights_are_part_of_it(ranks, setup):
+    run(ranks, setup, goes_on_initialising)
+
+
 def forgets(settings, folder):
     model = on_meta()
     model.blocks[1].extra = nn.Parameter(torch.empty(3, 2, device="meta"))
@@ -219,11 +234,12 @@ def with_dtensors(layout, weights=False, **settings):
     split = [isinstance(p, DTensor) for p in model.parameters()]
     if not weights:
         initialised(model.to_empty(device=devices.current()), dist.get_rank())
-    assert [type(p) is DTensor for p in model.parameters()] == split and any(split)
+    assert [isinstance(p, DTensor) for p in model.parameters()] == split and any(split)
     state = {name: layouts.whole(value) for name, value in model.state_dict().items()}
     torch.testing.assert_close(state, dict(expected.state_dict()), rtol=0, atol=0, check_device=False)
     loss = model(batch := layouts.batch(0, layouts.rank_in(mesh)))
     torch.testing.assert_close(loss, expected(batch), rtol=0.05 if "precision" in settings else 1e-5, atol=0)
+    assert [type(p) is DTensor for p in model.parameters()] == split
     loss.backward()
     optimizer.step()
 

@@ -104,7 +104,6 @@ class Initialisation:
             finally:
                 self._inside -= 1
             self._equalize_buffers()
-            self.close_if_filled()
             return result
 
         return initialise
