@@ -82,6 +82,10 @@ class Unsharded(Tensor):
                 _unshard({binding: values})
         return self
 
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """`register_parametrization`, which PEFT calls in each pass, sets a weight to itself. That is no write."""
+        return self if len(args) == 1 and args[0] is self else super().set_(*args, **kwargs)
+
     def __setattr__(self, name: str, value: Any) -> None:
         self.requires_grad_(value) if name == "requires_grad" else super().__setattr__(name, value)
 
