@@ -360,6 +360,7 @@ def _groups():
     private.map_autograd_inputs(lambda given: leaf)
     seen["gradient"] = torch.autograd.grad(leaf * 3, other)[0].item()
 
+    private.watch_new_groups(lambda: seen.update({"new group": True}))
     extra = dist.new_group()
     dist.destroy_process_group(extra)
     seen["destroyed"] = private.is_destroyed(world), private.is_destroyed(extra)
@@ -376,6 +377,7 @@ def test_groups_can_be_looked_into_made_and_ended_and_calls_diverted(fresh_ranks
         "in a batch": (1, 2),
         "batches": [True, False],
         "gradient": 3,
+        "new group": True,
         "destroyed": (False, True),
     }
     assert fresh_ranks(2).run(_groups) == [expected] * 2

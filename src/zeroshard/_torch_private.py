@@ -539,6 +539,17 @@ def watch_batches(notify: Callable[[dist.ProcessGroup, bool], None]) -> None:
     watch("_end_coalescing", False)
 
 
+def watch_new_groups(notify: Callable[[], None]) -> None:
+    """Call `notify` before a process group is made, which may wait for the other ranks. No operator tells."""
+    stock = dist.distributed_c10d._new_process_group_helper
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        notify()
+        return stock(*args, **kwargs)
+
+    dist.distributed_c10d._new_process_group_helper = make
+
+
 @contextmanager
 def outside_batches() -> Iterator[None]:
     """Keep an open `_coalescing_manager` from putting off the collectives that are called meanwhile."""

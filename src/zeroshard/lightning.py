@@ -4,7 +4,7 @@ import io
 import os
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -19,6 +19,8 @@ from torch.optim import Optimizer
 
 import zeroshard
 from zeroshard import CheckpointError, Config, ConfigError
+from zeroshard._engine import sharded_of
+from zeroshard._engine.attach.forward import begin_pass
 from zeroshard._overrides import require_attributes
 from zeroshard._plan import Ignore, Kept, Scope, Selection
 
@@ -128,6 +130,13 @@ class ZeroShardStrategy(DDPStrategy):
                 rank_zero_warn('The grad_scaler settings do nothing without Trainer(precision="16-mixed").')
             elif not isinstance(plugin.scaler, zeroshard.ShardedGradScaler):
                 plugin.scaler = zeroshard.ShardedGradScaler(self.config.grad_scaler)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """It is the module's forward pass, unless it also makes the steps."""
+        with ExitStack() as stack:
+            if self._module.automatic_optimization:
+                begin_pass(stack, sharded_of(self._module).engine.store)
+            return super().training_step(*args, **kwargs)
 
     def teardown(self) -> None:
         """The stock one also moves the module and the optimizers' state to the CPU."""

@@ -33,6 +33,9 @@ def trains(job):
 def stops_with_a_prefetch_in_flight(job, stream=None):
     model = trains(job)
     engine = sharded_of(model).engine
+    for unit in engine.units:  # so that it learns what follows
+        engine.unsharder.parameters(unit)
+    engine.unsharder.rest()
     engine.unsharder.parameters(engine.units[0])  # outside a pass, at whose end later transfers would be awaited
     with stream or contextlib.nullcontext():
         engine.unsharder.rest()

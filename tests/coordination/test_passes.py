@@ -1,5 +1,8 @@
 """Recording passes, and what a grant binds a rank to."""
 
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
 from zeroshard._engine.schedule.passes import Break, Grant, Recorder
 
 A, B, C = (((0, name), False) for name in "abc")
@@ -39,7 +42,38 @@ def test_only_equal_runs_have_equal_digests_and_an_empty_one_has_none():
 
 def test_a_record_that_has_changed_must_come_true_before_it_is_offered():
     play(recorder := Recorder(), A, B)
-    assert [run and run.entries for run in [play(recorder, A, C) for _ in range(3)]] == [[B], None, [C]]
+    assert [play(recorder, A, C).entries for _ in range(3)] == [[B], [], [C]]
+
+
+def test_one_odd_pass_shortens_only_the_next_offer():
+    recorder = Recorder()
+    runs = [play(recorder, A, each, C) for each in (B, B, C, B, B)]
+    assert [run.entries for run in runs[3:]] == [[], [B, C]]
+
+
+def rounds(recorder, entries):
+    """Of a pass on ranks that are all alike. Each grant must come true."""
+    recorder.begin("train")
+    count, granted = 0, []
+    for entry in entries:
+        recorder.add(entry)
+        if granted:
+            assert granted.pop(0) == entry
+        else:
+            count, granted = count + 1, run.entries if (run := recorder.expected()) else []
+    recorder.end(whole=True)
+    recorder.met()
+    assert not granted
+    return count
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(st.lists(st.sampled_from([A, B, C]), max_size=12).map(tuple), min_size=1, max_size=8, unique=True))
+def test_passes_that_take_turns_cost_a_round_more_only_where_they_part(endings):
+    recorder, passes = Recorder(), [(A, B, C, *ending) for ending in endings]
+    for entries in passes * 2:
+        play(recorder, *entries)
+    assert all(rounds(recorder, entries) <= len(passes) for entries in passes)
 
 
 def test_a_pass_that_leaves_its_record_offers_nothing_more():

@@ -1,6 +1,7 @@
 """A steady loop agrees once for each pass, and a rank that is late or leaves the record changes no result."""
 
 import contextlib
+import gc
 import time
 
 import pytest
@@ -81,6 +82,59 @@ def test_a_steady_step_takes_8_rounds_and_each_further_pass_2(ranks, setup, unit
         assert evaluating <= plain + 1
 
 
+class Branching(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.trunk = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(count)))
+        self.heads = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+
+    def forward(self, x, head=0, repeats=1):
+        for _ in range(repeats):
+            x = self.trunk(x)
+        return self.heads[head](x)
+
+
+def two_forwards(job, model, step):
+    job.backward((model(job.data(4, WIDTH)) * model(job.data(4, WIDTH))).mean())
+
+
+def recurrent(job, model, step):
+    job.backward(model(job.data(4, WIDTH), repeats=3).square().mean())
+
+
+def heads_in_turn(job, model, step):
+    job.backward(model(job.data(4, WIDTH), step % 2).square().mean())
+
+
+def reads_at_times(job, model, step):
+    if step % 3 == 2:
+        model.state_dict()
+    job.backward(model(job.data(4, WIDTH)).square().mean())
+
+
+PASSES = {each.__name__: each for each in (two_forwards, recurrent, heads_in_turn, reads_at_times)}
+
+
+def other_loops(job, name):
+    passes = PASSES[name]
+    model, optimizer = job.prepare(Branching(12), units=[nn.Linear])
+    line = sharded_of(model).engine.session.line if job.sharded else None
+    for step in range(SETTLING + 7):
+        before = line and line.rounds
+        passes(job, model, step)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        if line and step > SETTLING + 3 and not (passes is reads_at_times and step % 3 == 2):
+            assert line.rounds - before <= 8 + 2 * (passes is two_forwards)
+    return model
+
+
+@sampled([*GATHERING, STAGES[3]], 1, passes=list(PASSES))
+def test_so_do_loops_whose_passes_repeat_units_or_take_turns(ranks, setup, passes):
+    compare(ranks, other_loops, setup, passes)
+
+
 def settled(job, **settings):
     """Its short patience is a fifth of a second."""
     model, optimizer = job.prepare(Net(3), **settings)
@@ -145,8 +199,8 @@ def test_a_recorded_forward_does_not_wait_for_a_rank_that_has_ended(tmp_path, de
 def exchange(job, kind, x):
     """A collective that the loop has never made before. Its result enters the loss."""
     value = x.detach().mean().reshape(1)
-    if kind == "all-reduce":
-        dist.all_reduce(value)
+    if kind != "batch":
+        dist.all_reduce(value, group=dist.new_group() if kind == "in a new group" else None)
         return value
     theirs, ring = torch.empty_like(value), [(job.rank + offset) % job.size for offset in (1, -1)]
     for work in dist.batch_isend_irecv(
@@ -186,9 +240,48 @@ def leaves_a_steady_stretch(job, kind, when):
     return model
 
 
-@sampled([*GATHERING, *STAGES[:6]], kind=["all-reduce", "batch"], when=["forward", "backward"])
+@sampled([*GATHERING, *STAGES[:6]], kind=["all-reduce", "batch", "in a new group"], when=["forward", "backward"])
 def test_one_rank_skips_a_block_and_then_all_make_a_collective_never_seen_before(ranks, setup, kind, when):
     compare(ranks, leaves_a_steady_stretch, setup, kind, when)
+
+
+def drops_another_model(job):
+    """It has gradients that were never sent, and is freed at about the time of the backward pass's meeting."""
+    model, optimizer = blocks(job, 4)
+    for step in range(12):
+        other, _ = blocks(job, 4)
+        with job.no_sync(other):
+            job.backward(loss_of(other, job))
+        loss = loss_of(model, job)
+        if step % 3 or job.rank:  # at times rank 0 keeps it for longer
+            del other, _
+        gc.collect()
+        job.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@sampled(STAGES[:3], 1)
+def test_a_model_may_be_dropped_while_another_trains(ranks, setup):
+    compare(ranks, drops_another_model, setup)
+
+
+def rounds_after_a_drop(job):
+    other, _ = blocks(job, 2)
+    model, optimizer = blocks(job, 8)
+    train(job, model, optimizer, SETTLING)
+    steady, engine = rounds_of(model, lambda: train(job, model, optimizer, 1)), sharded_of(other).engine
+    del other, _
+    gc.collect()
+    while not engine.released:
+        time.sleep(0.01)
+    return steady, rounds_of(model, lambda: train(job, model, optimizer, 1))
+
+
+def test_the_moment_at_which_it_is_freed_changes_no_grant_and_so_no_sum(ranks):
+    for steady, after in run(ranks, rounds_after_a_drop, STAGES[3]):
+        assert after == steady
 
 
 def runs_out_of_memory(job, when):

@@ -21,6 +21,7 @@ import zeroshard
 from tests import devices
 from tests.models import WIDTH, Net
 from tests.reference import full, on_each_device
+from zeroshard._engine import sharded_of
 from zeroshard.lightning import ZeroShardStrategy
 
 ROWS = 24  # 12 a step, on any number of ranks
@@ -317,3 +318,29 @@ def test_a_callback_that_swaps_weights_works_across_a_resume_with_offload(ranks,
     settings = {"stage": 3, "memory": {"offload_dir": tmp_path}}
     expected = ranks(2, device).run(average, None, tmp_path / "ddp.ckpt")
     torch.testing.assert_close(ranks(2, device).run(average, settings, tmp_path / "ours.ckpt"), expected)
+
+
+class Blocks(L.LightningModule):
+    """No `forward` encloses its blocks."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.rounds = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(12)), []
+
+    def training_step(self, batch):
+        self.rounds.append(sharded_of(self).engine.session.line.rounds)
+        for block in self.blocks:
+            batch = block(batch)
+        return batch.square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def rounds_of_a_steady_step():
+    trainer_for({"stage": 3, "transport": "network"}, gradient_clip_val=1.0).fit(module := Blocks(), data())
+    return module.rounds[-1] - module.rounds[-2]
+
+
+def test_a_training_step_is_one_forward_pass(ranks):
+    assert max(ranks(2).run(rounds_of_a_steady_step)) <= 8

@@ -202,7 +202,13 @@ def overwrite(model):
     return model.head.weight.detach().clone()
 
 
+def gradient_of_the_input(model):
+    model(x := torch.ones(2, WIDTH, requires_grad=True)).sum().backward()
+    return x.grad
+
+
 IN_A_CHILD = {
+    "runs backward": gradient_of_the_input,
     "reads": lambda model: model.head.weight.detach().clone(),
     "runs forward": lambda model: model(torch.ones(2, WIDTH)).detach(),
     "takes a state_dict": lambda model: model.state_dict()["head.weight"].clone(),
@@ -215,6 +221,7 @@ def forks(job, case):
     model, optimizer = job.prepare(Net(depth=2))
     train(job, model, optimizer, steps=1)
     expected = torch.full((3, WIDTH), 7.0) if case == "writes" else IN_A_CHILD[case](model)
+    model.zero_grad()
     (wait, go), (answers, answer) = os.pipe(), os.pipe()
     if (child := os.fork()) == 0:
         try:
@@ -244,6 +251,6 @@ def test_a_forked_child_has_the_weights_of_the_forks_moment_or_is_refused(ranks,
     compare(ranks, forks, setup, case)
 
 
-@pytest.mark.parametrize("case", ["reads", "writes"])
+@pytest.mark.parametrize("case", ["reads", "writes", "runs backward"])
 def test_so_has_one_whose_parent_keeps_its_weights_in_a_file(ranks, case, tmp_path):
     compare(ranks, forks, {"ranks": 1, "stage": 3}, case, memory={"offload_dir": str(tmp_path)})

@@ -36,5 +36,6 @@ def skip_backward(model: nn.Module) -> None:
 
     The rank adds zero to the sum of gradients, which is still divided by the number of ranks.
     """
-    if (backward := sharded_of(model).engine.backward).syncing:
+    (backward := sharded_of(model).engine.backward).lifetime.check()
+    if backward.syncing:
         finish(backward.session)

@@ -84,7 +84,7 @@ def assemble(
     with plain(), session.meeting("shard()", None, timeout, transfers=True):
         attend = functools.partial(backward.attend, session)
         engine = equip(plan.layouts, config, context, group, device, bindings, attend, spread.routes)
-        bindings.backward = engine.backward
+        bindings.backward, engine.lifetime.lease = engine.backward, weakref.ref(lease)
         buffers.move_to_device()
         buffers.follow_rank_0(session.meet("shard()", buffers.signature(), timeout=timeout), engine.broadcast)
         for unit in engine.units:
@@ -93,7 +93,7 @@ def assemble(
             for member in unit.members:
                 parameter = plan.parameters[member.name]
                 split = spread.splits.get(id(parameter))
-                parts = member, engine.store, weakref.ref(lease), copies
+                parts = member, engine.store, copies
                 binding = Binding(parameter, *parts) if split is None else SplitBinding(split, parameter, *parts)
                 bindings.of[unit].append(binding)
                 binding.packed = id(parameter) in packed_ids

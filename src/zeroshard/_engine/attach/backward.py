@@ -42,7 +42,9 @@ class _Pass:
 
     def attend(self, session: Session) -> None:
         if session not in self.sessions:
-            self.sessions[session] = session.begin_pass(tuple(model.syncing for model in _models(session)))
+            # Not by all the models: when a dropped one goes depends on timing, and a pass's name must not.
+            unsynced = tuple(model.number for model in _models(session) if not model.syncing)
+            self.sessions[session] = session.begin_pass(unsynced)
 
     @functools.cached_property
     def reaches_parameters(self) -> bool:
@@ -68,6 +70,7 @@ class _Pass:
                 model.abandon()
 
     def _enter(self, unit: Unit, model: Backward, bindings: list[Binding]) -> tuple[Backward, set[Binding]]:
+        model.lifetime.check(bindings[0].member)
         self.attend(model.session)
         self.models[model] = None
         # A unit with an unused parameter must not keep its gradients for the rest of the pass.

@@ -1,6 +1,5 @@
 """The user's parameter objects, each bound to its member. The object stays, and what it is changes with the need."""
 
-import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -38,9 +37,7 @@ class Binding:
     piece_class: type[Tensor] | None = None  # while it is an optimizer's piece, if it cannot keep its own
     packed = False  # whether it is a quantised parameter, or a part of one
 
-    def __init__(
-        self, parameter: nn.Parameter, member: Member, store: Store, lease: weakref.ref[Lease], copies: Copies
-    ) -> None:
+    def __init__(self, parameter: nn.Parameter, member: Member, store: Store, copies: Copies) -> None:
         self.parameter, self.member, self.store, self.unit = parameter, member, store, store.units[member.unit]
         self.users_class = type(parameter)
         self.resting_class: type[Tensor] = type(parameter)
@@ -60,11 +57,11 @@ class Binding:
         self._aliases: deque[Tensor] = deque()  # the version counters of what `.data` gave
         self._unseen_writes = 0  # through older aliases, and by assignment
         self._earlier: tuple[int | None, int] = None, 0  # a frozen weight's fingerprint and version before `p.data = x`
-        self._lease = lease
         self._gradient = self.source(GRADIENT, self.unit.kind.exact, self._is_shown)
 
     def source(self, field: Field, dtype: torch.dtype, is_current: Any = None) -> Source:
-        return Source(self.store, self.member, field, dtype, self.store.device.where, self._lease, is_current)
+        store = self.store
+        return Source(store, self.member, field, dtype, store.device.where, store.lifetime.lease, is_current)
 
     def as_its_unit_rests(self) -> Tensor:
         """New contents for it: a part of the unit's buffer if that is whole, and else a stand-in."""

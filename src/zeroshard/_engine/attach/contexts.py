@@ -13,7 +13,14 @@ from zeroshard._engine.attach import backward
 from zeroshard._engine.comm import gloo_probe
 from zeroshard._engine.runtime import Context
 from zeroshard._engine.schedule import Session, connect, introduce, mask_of
-from zeroshard._torch_private import in_backward, outside_batches, store_of, watch_batches, watch_collectives
+from zeroshard._torch_private import (
+    in_backward,
+    outside_batches,
+    store_of,
+    watch_batches,
+    watch_collectives,
+    watch_new_groups,
+)
 
 _CONTEXTS: dict[tuple[str, ...], Context] = {}  # by the processes, so that a new group of the same ones costs nothing
 _SESSIONS: list[Session] = []
@@ -64,6 +71,7 @@ def noting_groups(groups: list[dist.ProcessGroup]) -> Iterator[None]:
 @functools.cache
 def _watch_collectives() -> object:
     watch_batches(_at_batch)
+    watch_new_groups(_before_new_group)
     return watch_collectives(_around)
 
 
@@ -74,6 +82,13 @@ def _at_batch(group: dist.ProcessGroup, opening: bool) -> None:
             _BATCHING.add(threading.get_ident())
     else:
         _BATCHING.discard(threading.get_ident())
+
+
+def _before_new_group() -> None:
+    """Others may come to it only after transfers that this rank owes."""
+    if (world := dist.group.WORLD) is not None:
+        with _around(world, False, -1):
+            pass
 
 
 def _around(group: dist.ProcessGroup, on_device: bool, peer: int | None) -> AbstractContextManager[None]:

@@ -26,15 +26,6 @@ def wrap_forward(store: Store, gradients: Backward, copies: Copies, site: Site) 
     whole = [binding for binding in bindings if binding.unit.residence is Residence.WHOLE]
     unsharding = Unsharding(site.slots) if len(whole) < len(bindings) else None
 
-    def end_pass(kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, torch.OutOfMemoryError):
-            store.meetings.explain(error)
-        session.end_pass(whole=error is None)
-        if error is not None:  # it may have written to a gathered unit
-            store.unsharder.empty()
-        elif not site.path and not torch.is_grad_enabled():
-            store.unsharder.end_forward()
-
     @never_compiled
     def enter(stack: ExitStack) -> None:
         if store.lifetime.state is Life.FORKED and unsharding is None:
@@ -43,9 +34,7 @@ def wrap_forward(store: Store, gradients: Backward, copies: Copies, site: Site) 
         if in_backward():  # a recomputation
             backward.attend(session)
         else:
-            backward.recover()
-            if session.begin_pass("train" if torch.is_grad_enabled() else "evaluate"):
-                stack.push(end_pass)
+            begin_pass(stack, store, root=not site.path)
             if not site.path:
                 copies.refuse_writes()
             gradients.vacate(announce=torch.is_grad_enabled())
@@ -67,6 +56,23 @@ def wrap_forward(store: Store, gradients: Backward, copies: Copies, site: Site) 
 
     # Its `__dict__` is left out, since it holds what torch.compile goes by.
     return functools.update_wrapper(run, module.forward, updated=())
+
+
+def begin_pass(stack: ExitStack, store: Store, *, root: bool = False) -> None:
+    """Unless one is open, make all until `stack` closes one forward pass, on whose transfers the ranks agree once."""
+
+    def end(kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, torch.OutOfMemoryError):
+            store.meetings.explain(error)
+        store.session.end_pass(whole=error is None)
+        if error is not None:  # it may have written to a gathered unit
+            store.unsharder.empty()
+        elif root and not torch.is_grad_enabled():
+            store.unsharder.end_forward()
+
+    backward.recover()
+    if store.session.begin_pass("train" if torch.is_grad_enabled() else "evaluate"):
+        stack.push(end)
 
 
 def runs(module: nn.Module) -> bool:

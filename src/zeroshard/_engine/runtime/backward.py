@@ -30,6 +30,10 @@ class Backward:
     cleared: int = -1  # the last turn whose gradients all ranks have cleared
     _announced: int = -1  # and this rank
 
+    @property
+    def number(self) -> int:
+        return self._transfers.number
+
     def begin(self, unit: Unit) -> None:
         self.vacate()
         self._reductions.begin(unit)
@@ -53,14 +57,17 @@ class Backward:
         """The meeting that ends a pass: one for all models of a session, as ranks may have reached different ones."""
         session, call = models[0].session, "the end of a backward pass"
         session.check_free(call)
+        # A dropped model may be freed at any moment, so all ranks leave it out. The others are held meanwhile.
+        leases = {model: model.lifetime.lease() for model in reversed(models)}
         with plain():
-            note = {str(model._transfers.number): model._meetings.flush() for model in reversed(models)}
+            note = {str(model.number): lease and model._meetings.flush() for model, lease in leases.items()}
             with session.meeting(call, note, models[0]._transfers.policy.timeout, brief=True) as meeting:
                 refusal = None
                 for model in models:
+                    usages = [note.get(str(model.number), _NO_USAGE) for note in meeting.notes]
                     try:
-                        number = str(model._transfers.number)
-                        model._meetings.finalize([note.get(number, _NO_USAGE) for note in meeting.notes])
+                        if None not in usages:
+                            model._meetings.finalize(usages)
                     except RankError as error:  # all ranks find the same, and may go on
                         refusal = error
                 if refusal:
@@ -79,7 +86,7 @@ class Backward:
                 for unit in self._units:
                     self._surface.notice(unit)
                 if all(unit.gradient.phase is Phase.FINAL and not unit.gradient.present for unit in self._units):
-                    self.session.announce(self._transfers.number, _CLEARED, turn)
+                    self.session.announce(self.number, _CLEARED, turn)
         if self.cleared == turn:
             self.cleared = -1
             for gradient in (unit.gradient for unit in self._units):

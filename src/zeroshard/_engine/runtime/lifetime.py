@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Callable
 from enum import Enum
 
 from zeroshard._engine.state import Member
@@ -23,6 +24,7 @@ class Life(Enum):
 class Lifetime:
     def __init__(self) -> None:
         self.state = Life.AWAKE
+        self.lease: Callable[[], object] = lambda: None  # gives what holds the model, until this rank has dropped it
         _ALL.add(self)
 
     def check(self, member: Member | None = None) -> None:

@@ -6,29 +6,28 @@ module kept, or a view that autograd saved, can never dangle.
 
 import functools
 import json
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from zeroshard._engine.device import Cause, Stream, Work, plain
+from zeroshard._engine.runtime.habit import Habit
 from zeroshard._engine.runtime.offers import Offers
 from zeroshard._engine.runtime.side import SidePath
 from zeroshard._engine.runtime.transfers import Transfers
 from zeroshard._engine.schedule import Ask, Key, Response
 from zeroshard._engine.state import Residence, Unit
-from zeroshard._torch_private import label
+from zeroshard._torch_private import in_backward, label
 
 _Result = TypeVar("_Result")
 
 _MOST_PREFETCHED = 4  # for each sizeable unit
 _CAST_AT_ONCE = 1 << 22  # elements
-
-# The last two units that had to be gathered, which tell forward from backward, and whether autograd has recorded.
-_Trail = tuple[Unit | None, Unit | None, bool]
-_NO_TRAIL: _Trail = (None, None, False)
 
 
 @dataclass(slots=True)
@@ -68,9 +67,9 @@ class Unsharder:
         self._coming: dict[Unit, _Gather] = {}
         self._held: dict[Unit, Tensor] = {}
         self._other: tuple[Key, Tensor] | None = None  # the last buffer that was read and is not of parameters
-        self._next: dict[_Trail, Unit] = {}  # what followed the last time
-        self._orders: dict[Hashable, dict[_Trail, Unit]] = {None: self._next}
-        self._trail = _NO_TRAIL
+        self._habits: defaultdict[Hashable, Habit] = defaultdict(Habit)
+        self._habit = self._habits[None]
+        self._reads = Habit()  # between passes, as a `state_dict()` makes them
         self._announced: Unit | None = None
 
     def used_together(self, units: set[Unit]) -> None:
@@ -85,6 +84,8 @@ class Unsharder:
                 request = self._transfers.request(Ask.GATHER, ("use", unit.index), f"reading {unit.description}")
                 self._session.transfer(request, lambda response: None)
             return unit.whole
+        if self._reads.begun and self._in_pass():
+            self._end_reads()
         if unit not in self._held:
             recording = torch.is_grad_enabled()
             if self._policy.reshard_after_forward or not recording:
@@ -95,7 +96,7 @@ class Unsharder:
                 return self._staying[unit]
             with plain():
                 self._held[unit] = self._retained_or_gathered(unit, recording)
-            if unit in self.kept and (recording or self._trail[2]):
+            if unit in self.kept and self._habit.recording and not self._reads.begun:
                 self._staying[unit] = self._held[unit]
         return self._held[unit]
 
@@ -169,15 +170,25 @@ class Unsharder:
 
     def follow(self, order: Hashable) -> None:
         """From here on, prefetch by what followed in passes of this name. None is that of all ordinary passes."""
-        self._next, self._trail = self._orders.setdefault(order, {}), _NO_TRAIL
+        self._habit = self._habits[order]
+        self._habit.restart()
 
     def end_forward(self) -> None:
         """As `rest`, but what is retained stays too."""
         self._abandon(set(self._coming))
         self._held, self._other, self._announced = {}, None, None
-        if self._trail != _NO_TRAIL:
-            self._next.pop(self._trail, None)
-            self._trail = _NO_TRAIL
+        self._habit.end()
+        self._reads.end()
+
+    def _in_pass(self) -> bool:
+        return self._session.in_pass or in_backward()
+
+    def _end_reads(self) -> None:
+        """A pass must not find what they have left, or it would differ from its record, and from other ranks'."""
+        self._reads.end()
+        self._abandon(set(self._coming))
+        if self._policy.reshard_after_forward or not self._habit.begun:
+            self._held = {}
 
     def _retained_or_gathered(self, unit: Unit, recording: bool) -> Tensor:
         if self.keeper is None:
@@ -197,10 +208,9 @@ class Unsharder:
         self._session.transfer(self._transfers.request(Ask.FETCH, ("lost", text), "generating"), lambda response: None)
 
     def _gather_with_next(self, unit: Unit, recording: bool) -> Tensor:
-        learning = self._trail not in self._next and self._trail != _NO_TRAIL
-        self._next[self._trail] = unit
-        self._trail = (self._trail[1], unit, recording or self._trail[2])
-        ahead = self._predict() if self._policy.overlap else []
+        habit = self._habit if self._in_pass() else self._reads
+        learning = habit.arrive(unit, recording)
+        ahead = self._predict(habit) if self._policy.overlap else []
         self._abandon(set(self._coming) - {unit, *ahead})
         for wanted in (unit, *ahead, unit):  # again, since starting the others may have dropped it
             if wanted not in self._coming:
@@ -210,18 +220,16 @@ class Unsharder:
             self._session.untypical()
         return self._arrived(self._coming.pop(unit))
 
-    def _predict(self) -> list[Unit]:
+    def _predict(self, habit: Habit) -> list[Unit]:
         """The units that came next the last time, up to and including the last of `prefetch` sizeable ones."""
-        ahead: list[Unit] = []
-        trail, sizeable = self._trail, 0
-        while sizeable < self.prefetch and len(ahead) < _MOST_PREFETCHED * self.prefetch:
-            if (unit := self._next.get(trail)) is None or unit.residence is not Residence.SHARDED:
-                break
-            if any(unit in found for found in (self._held, self._staying, self.retained, ahead)):
+        ahead, sizeable = list[Unit](), 0
+        for unit in islice(habit.ahead(), _MOST_PREFETCHED * self.prefetch):
+            there = any(unit in found for found in (self._held, self._staying, self.retained, ahead))
+            if there or unit.residence is not Residence.SHARDED:
                 break
             ahead.append(unit)
-            sizeable += unit.size * 8 >= self._largest
-            trail = (trail[1], unit, trail[2])
+            if (sizeable := sizeable + (unit.size * 8 >= self._largest)) == self.prefetch:
+                break
         return ahead
 
     def _start(self, subject: Key, what: str, patience: float | None = None) -> _Gather:

@@ -1,9 +1,9 @@
 """Recorded passes, which let the ranks agree once on many transfers.
 
-A *pass* is an outermost forward or backward. Each rank records the transfers that it wants in one. When a pass follows
-its record, the next request offers the rest. If all ranks offer the same, it is *granted*, and then binds them: each
-launches those transfers in that order with no further message, as a bystander where it turns out not to want one.
-So nothing is ever revoked, and no sum depends on timing.
+A *pass* is an outermost forward or backward. Each rank records the transfers that it wants in one. A request offers
+what came next in all the recent passes that began as this one has. If all ranks offer the same, it is *granted*, and
+then binds them: each launches those transfers in that order with no further message, as a bystander where it turns out
+not to want one. So nothing is ever revoked, and no sum depends on timing.
 
 A collective of the user's among all ranks is a mark in the record. A rank launches all that comes before the mark, then
 the collective, and only then what follows. One that the record lacks takes the place of the next mark, or of the end.
@@ -14,13 +14,16 @@ mark, so a group that has no collective for it must skip it, which its ranks do 
 
 import hashlib
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import chain, takewhile
 
 from zeroshard._engine.schedule.protocol import Key
 
-_TOLD_APART = 2  # so many like passes after a meeting have records of their own; later ones share one
+_TOLD_APART = 2  # so many like passes after a meeting have records of their own; later ones share theirs
+_MOST_RECORDS = 16  # under one name: enough for a loop that takes turns among eight kinds of pass
+_SETTLED = 3  # after so many equal passes in a row, those before are forgotten
 
 
 class Break(Enum):
@@ -41,27 +44,17 @@ class Run:
     clients: set[int]
 
 
-@dataclass
-class _Record:
-    entries: list[Entry]
-    trusted: bool  # a wrong grant costs transfers, so a record that has just changed must first come true again
-    runs: dict[int, Run] = field(default_factory=dict)
-
-    def run_after(self, place: int) -> Run:
-        if place not in self.runs:
-            first, entries = self.entries[place], list[Entry]()
-            for entry in self.entries[place + 1 :]:
-                # Whether a timed request is granted depends on timing, so nothing firm may ride on it.
-                if entry is Break.CUT or (
-                    isinstance(entry, tuple) and isinstance(first, tuple) and entry[1] > first[1]
-                ):
-                    break
-                entries.append(entry)
-            while entries and isinstance(entries[-1], Break):
-                entries.pop()
-            digest = hashlib.blake2b(repr(entries).encode(), digest_size=8).hexdigest() if entries else ""
-            self.runs[place] = Run(entries, digest, {entry[0][0] for entry in entries if isinstance(entry, tuple)})
-        return self.runs[place]
+def _run_after(first: Entry, shared: Iterable[Entry]) -> Run:
+    entries = list[Entry]()
+    for entry in shared:
+        # Whether a timed request is granted depends on timing, so nothing firm may ride on it.
+        if entry is Break.CUT or (isinstance(entry, tuple) and isinstance(first, tuple) and entry[1] > first[1]):
+            break
+        entries.append(entry)
+    while entries and isinstance(entries[-1], Break):
+        entries.pop()
+    digest = hashlib.blake2b(repr(entries).encode(), digest_size=8).hexdigest() if entries else ""
+    return Run(entries, digest, {entry[0][0] for entry in entries if isinstance(entry, tuple)})
 
 
 @dataclass
@@ -69,16 +62,14 @@ class _Pass:
     kind: Hashable
     label: Hashable  # tells apart passes that begin alike, as a pipeline's do
     name: Hashable = None  # known at its first transfer
-    record: _Record | None = None
     entries: list[Entry] = field(default_factory=list)
-    following: bool = True
     typical: bool = True  # whether the next such pass may be expected to be the same
 
 
 class Recorder:
     def __init__(self) -> None:
         self.current: _Pass | None = None
-        self._records: dict[Hashable, _Record] = {}
+        self._records: dict[Hashable, list[list[Entry]]] = {}  # of the latest passes of each name
         self._seen: Counter[Hashable] = Counter()
 
     def begin(self, kind: Hashable, label: Hashable = None) -> None:
@@ -89,37 +80,36 @@ class Recorder:
             return
         if not current.entries:
             current.name = current.kind, current.label, entry, min(self._seen[current.kind, entry], _TOLD_APART)
-            current.record = self._records.get(current.name)
             self._seen[current.kind, entry] += 1
-        place = len(current.entries)
-        current.following &= current.record is not None and current.record.entries[place : place + 1] == [entry]
         current.entries.append(entry)
 
     def expected(self) -> Run | None:
-        """What should follow the entry that was added last, if the pass keeps to a trusted record."""
-        current = self.current
-        if current is None or current.record is None or not (current.following and current.record.trusted):
+        """What should follow the entry that was added last. A wrong grant costs transfers, so it takes two records."""
+        if (current := self.current) is None or not (records := self._records.get(current.name)):
             return None
-        return current.record.run_after(len(current.entries) - 1)
+        done = len(current.entries)
+        rests = [record[done:] for record in records if record[:done] == current.entries]
+        if any(rests.count(rest) > 1 for rest in rests):  # then one odd pass counts only while it is the latest
+            rests = [rest for rest in rests if rest is rests[-1] or rests.count(rest) > 1]
+        if len(rests) < min(len(records), 2):
+            return None
+        columns = takewhile(lambda column: column.count(column[0]) == len(column), zip(*rests, strict=False))
+        return _run_after(current.entries[-1], (column[0] for column in columns))
 
     def end(self, *, whole: bool) -> None:
-        """A pass that ended in an exception leaves the record as it was."""
+        """A pass that ended in an exception leaves no record."""
         current, self.current = self.current, None
-        if current is None or not (whole and current.entries):
-            return
-        if not current.typical:
-            self._records.pop(current.name, None)
-        elif current.record is not None and current.record.entries == current.entries:
-            current.record.trusted = True
-        else:
-            self._records[current.name] = _Record(current.entries, trusted=current.record is None)
+        if current is not None and whole and current.entries and current.typical:
+            records = [*self._records.get(current.name, ()), current.entries]
+            settled = records[-_SETTLED:] == [current.entries] * _SETTLED
+            self._records[current.name] = records[-(_SETTLED if settled else _MOST_RECORDS) :]
 
     def met(self) -> None:
         self._seen.clear()
 
     def forget(self, client: int) -> None:
-        for name, record in list(self._records.items()):
-            if any(isinstance(entry, tuple) and entry[0][0] == client for entry in record.entries):
+        for name, records in list(self._records.items()):
+            if any(isinstance(entry, tuple) and entry[0][0] == client for entry in chain(*records)):
                 self._records.pop(name, None)
 
 

@@ -65,13 +65,17 @@ class Session:
         """Why the ranks cannot go on, once that is known. Safe from any thread."""
         return None if self.line is None else self.line.monitor.failure
 
+    @property
+    def in_pass(self) -> bool:
+        return self._order.recorder.current is not None
+
     def admit(self, number: int, client: Client) -> None:
         self.clients[number] = client
         self._living.add(number)
 
     def begin_pass(self, kind: Hashable, label: Hashable = None) -> bool:
         """Returns whether this is the outermost pass, which the caller must then end."""
-        if self._order.recorder.current is not None:
+        if self.in_pass:
             return False
         self._order.recorder.begin(kind, label)
         if kind == "train":
