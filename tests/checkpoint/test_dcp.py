@@ -232,6 +232,55 @@ def test_dcp_load_leaves_the_weights_alone_if_the_optimizer_does_not_fit(ranks, 
     ranks(2).run(refuses_other_groups, original)
 
 
+def differs_from_the_checkpoint(seed, case, **settings):
+    """With seed 0 it is the run that saves. Its last parameter is used only after the checkpoint."""
+    model = make_model(seed)
+    model.spare = nn.Parameter(torch.ones_like(model.shift))
+    model.convolution.requires_grad_(not (seed and case == "frozen"))
+    options = {"SGD": {"momentum": 0.9}, "Adam": {"amsgrad": True}}.get(case, {}) if seed == 0 else {}
+    optimizer = getattr(torch.optim, case, torch.optim.RMSprop)(model.parameters(), lr=0.01, **options)
+    optimizer.param_groups[0].update({} if seed else {"initial_lr": 0.5})
+    return zeroshard.shard(model, optimizer, **settings) if settings else (model, optimizer)
+
+
+def goes_on(model, optimizer):
+    model.convolution.requires_grad_(True)
+    model.spare.grad = torch.full_like(model.shift, 0.5)
+    return state(*train(model, optimizer, range(3, 5))), optimizer.param_groups[0]["initial_lr"]
+
+
+def resumes_with_other_state(path, case):
+    saving = train(*differs_from_the_checkpoint(0, case, stage=3), range(3))
+    other = zeroshard.sharded_state_dict(*train(*start(stage=2), [0]))
+    dcp.save({"run": zeroshard.sharded_state_dict(*saving), "other": other}, checkpoint_id=path)
+    run = differs_from_the_checkpoint(1, case, stage=2)
+    dcp.load({"run": zeroshard.sharded_state_dict(*run)}, checkpoint_id=path)
+    (weights, moments), rate = goes_on(*run)
+    (expected, expected_moments), _ = goes_on(*train(*differs_from_the_checkpoint(0, case), range(3)))
+    assert_close([weights, {key: moments[key] for key in expected_moments}, rate], [expected, expected_moments, 0.5])
+
+
+@pytest.mark.parametrize("case", ["frozen", "SGD", "Adam", "NAdam", full("ASGD"), full("Rprop")])
+def test_dcp_load_takes_the_state_that_the_checkpoint_has_whatever_the_optimizer_has_now(ranks, tmp_path, case):
+    ranks(2).run(resumes_with_other_state, tmp_path, case)
+
+
+def test_dcp_load_refuses_to_drop_a_group(original):
+    model, optimizer = start(1)
+    del optimizer.param_groups[1]
+    with pytest.raises(CheckpointError, match="more groups than the optimizer"):
+        dcp.load(zeroshard.sharded_state_dict(model, optimizer), checkpoint_id=original)
+
+
+@pytest.mark.parametrize("case", ["frozen", "SGD"])
+def test_state_that_was_listed_before_dcp_load_is_refused_if_it_may_lack_some(tmp_path, case):
+    dcp.save(zeroshard.sharded_state_dict(*train(*differs_from_the_checkpoint(0, case), [0])), checkpoint_id=tmp_path)
+    both = zeroshard.sharded_state_dict(*differs_from_the_checkpoint(1, case))
+    dcp.load(listed := both.state_dict(), checkpoint_id=tmp_path)
+    with pytest.raises(CheckpointError, match="may hold state for"):
+        both.load_state_dict(listed)
+
+
 def round_trip(path, **options):
     """Tied, frozen, unused, scalar and empty parameters, extra state, and two optimizers."""
     run = Run(**options).train(2)

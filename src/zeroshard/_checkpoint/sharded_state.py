@@ -17,8 +17,9 @@ from zeroshard._checkpoint.boxes import Box
 from zeroshard._checkpoint.division import Division
 from zeroshard._checkpoint.holdings import Held, HeldOptimizer, Holdings, Models, Optimizers
 from zeroshard._checkpoint.optimizers import State
+from zeroshard._checkpoint.peers.dcp_listing import Listing, listing_for
 from zeroshard._checkpoint.quantised import Format, require_same_formats
-from zeroshard._checkpoint.reader import require_same
+from zeroshard._checkpoint.reader import require_same, some
 from zeroshard._checkpoint.regions import Region
 from zeroshard._checkpoint.regrouping import comparable
 from zeroshard._checkpoint.team import Team
@@ -107,7 +108,7 @@ class _Model(_Live):
         holdings = Holdings(self._model, self._optimizer)
         require_same_formats(holdings.others, state_dict, "The checkpoint is of another model:")
         if self._beside.listed is not None:
-            _match_groups(holdings, self._beside.listed)
+            _match_groups(holdings, self._beside.listed, guessed=self._beside.guessed)
         loaded = {held: state_dict[held.name].loaded for held in holdings.weights}
         pieces = {held: _InMemory.of(values) for held, values in loaded.items() if values is not None}
         holdings.put_weights("dcp.load()", pieces, Team(holdings.sharded, "dcp.load()").each)
@@ -116,6 +117,7 @@ class _Model(_Live):
 
 class _Optimizers(_Live):
     listed: list[dict[str, Any]] | None = None  # the groups of the latest `state_dict()`, which `dcp.load` fills
+    guessed = True  # whether that was made without seeing the checkpoint
 
     def state_dict(self) -> dict[str, Any]:
         """A rank lists the state of the parameters that it has a piece of. The lists are merged in the checkpoint."""
@@ -123,7 +125,11 @@ class _Optimizers(_Live):
         states: dict[str, State] = {}
         groups: list[tuple[str, dict[str, Any]]] = []
 
+        listing: Listing | None = None
+
         def collect() -> None:
+            nonlocal listing
+            listing = listing_for(self, {held.name for each in holdings.optimizers for held in each.parameters})
             for each in holdings.optimizers:
                 if not each.has_only_parameter_state:
                     raise CheckpointError(
@@ -134,25 +140,30 @@ class _Optimizers(_Live):
                 ):
                     groups.append((f"group {index} of the {each.kind}", group))
                     for held in (held for held in members if held.is_stepped_here and held.name not in states):
-                        states[held.name] = _state(each, group, held, writes=division.writes(held))
+                        saved = listing.states.get(held.name, {}) if listing else None
+                        states[held.name] = _state(each, group, held, saved, writes=division.writes(held))
 
         with holdings.meeting(_CALL):
             team = Team(holdings.sharded, _CALL).widen(holdings.meshes)
             division = _divide(holdings, team)
             team.each(collect)
             self.listed = _merge(groups, team) if _is_pipeline(holdings, team) else [group for _, group in groups]
+        self.guessed = listing is None
+        for index, records in sorted(listing.groups.items()) if listing else ():
+            self.listed += [{}] * (index >= len(self.listed))
+            self.listed[index] = {key: _blank(record) for key, record in records.items()} | self.listed[index]
         return {"state": states, "param_groups": self.listed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         holdings = Holdings(self._model, self._optimizer)
-        groups = _match_groups(holdings, state_dict["param_groups"])
+        groups = _match_groups(holdings, state_dict["param_groups"], guessed=self.guessed)
         with holdings.meeting("dcp.load()"):
             for each, own in zip(holdings.optimizers, groups, strict=True):
                 states = {held: map_tree(state_dict["state"].get(held.name, {}), _filled) for held in each.parameters}
                 each.put({"state": {}, "param_groups": own}, states)
 
 
-def _match_groups(holdings: Holdings, saved: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+def _match_groups(holdings: Holdings, saved: list[dict[str, Any]], *, guessed: bool) -> list[list[dict[str, Any]]]:
     """A meeting. Each optimizer's groups among those that were saved."""
     groups: list[list[dict[str, Any]]] = []
 
@@ -169,12 +180,26 @@ def _match_groups(holdings: Holdings, saved: list[dict[str, Any]]) -> list[list[
                     group = next(in_turn)
                 prefix = f"In group {index} of the {each.kind}, the checkpoint differs:"
                 require_same(group["params"], names, prefix, "the optimizer")
+                if guessed:
+                    _require_all_listed(each, members, same_state=_flags(own).keys() == _flags(group).keys())
                 groups[-1].append(group)
+        if not _is_pipeline(holdings, team) and (surplus := [name for group in in_turn for name in group["params"]]):
+            raise CheckpointError(f"The checkpoint has more groups than the optimizer, for {some(surplus)}. Add them.")
 
     with holdings.meeting("dcp.load()"):
         team = Team(holdings.sharded, "dcp.load()").widen(holdings.meshes)
         team.each(match)
     return groups
+
+
+def _require_all_listed(each: HeldOptimizer, members: list[Held], *, same_state: bool) -> None:
+    for held in members:
+        stateless = held.is_stepped_here and held.kind != "trainable" and not each.state_of(held)
+        if stateless or not same_state:
+            raise CheckpointError(
+                f"The checkpoint may hold state for {held.name} that the {each.kind} lacks, and that was not read. "
+                "Pass sharded_state_dict() itself to dcp.load(), or use zeroshard.load, which reads the same folder."
+            )
 
 
 def _divide(holdings: Holdings, team: Team) -> Division:
@@ -216,9 +241,17 @@ def _merge(groups: list[tuple[str, dict[str, Any]]], team: Team) -> list[dict[st
     return [{**own.get(key, {}), "params": list(listed)} for key, listed in names.items()]
 
 
-def _state(each: HeldOptimizer, group: dict[str, Any], held: Held, *, writes: bool) -> State:
-    """`dcp.load` fills only what is listed, so a parameter that is yet to be stepped lists the state it will have."""
-    if not (state := each.state_of(held)) and held.kind == "trainable":
+def _state(each: HeldOptimizer, group: dict[str, Any], held: Held, saved: State | None, *, writes: bool) -> State:
+    """What the checkpoint has, if that is known. Otherwise a parameter lists the state that it has, or will have."""
+    state = each.state_of(held)
+    if saved is not None and (each.is_stock or not saved):
+        state = {key: _blank(record, None if key == "step" else held) for key, record in saved.items()}
+    elif saved and (unknown := sorted(saved.keys() - set(map(str, state)))):
+        raise CheckpointError(
+            f"The {each.kind} has no {unknown[0]!r} for {held.name} yet, and how it is cut is unknown. Take a step "
+            "first, or use zeroshard.load, which reads the same folder."
+        )
+    elif not state and held.kind == "trainable":
         state = _blank_state(each, group, held)
         writes = writes and each.kind in _START_AT_ZERO and not group.get("dampening")
 
@@ -234,13 +267,29 @@ def _state(each: HeldOptimizer, group: dict[str, Any], held: Held, *, writes: bo
     return dict(map_tree(state, offer))
 
 
+def _blank(record: Any, held: Held | None = None) -> Tensor | None:
+    """What `dcp.load` can fill from a record. A parameter's state takes no memory, and follows its dtype and cut."""
+    if not hasattr(record, "size"):
+        return None
+    shape, dtype = tuple(record.size), record.properties.dtype
+    if held is None:
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+    dtype = held.dtype if dtype.is_floating_point and (shape or not held.shape) else dtype
+    return torch.zeros((), dtype=dtype, device="cpu").expand(held.region.shape if shape == held.shape else shape)
+
+
+def _flags(group: dict[str, Any]) -> dict[str, Any]:
+    """The settings that decide which state one of PyTorch's optimizers keeps."""
+    return {key: group[key] for key in ("amsgrad", "centered", "momentum") if group.get(key)}
+
+
 def _blank_state(each: HeldOptimizer, group: dict[str, Any], held: Held) -> State:
     if not each.is_stock:
         raise CheckpointError(
             f"The {each.kind} has no state for {held.name} yet, and what it will keep is unknown. Take a step first, "
             "or use zeroshard.load, which reads the same folder."
         )
-    flags = tuple((key, group[key]) for key in ("amsgrad", "centered", "momentum") if group.get(key))
+    flags = tuple(_flags(group).items())
     cls: Any = type(each.optimizer)
     blanks = {}
     for key, tried in _tried_state(cls, flags, len(held.shape)).items():
