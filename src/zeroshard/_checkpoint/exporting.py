@@ -76,6 +76,12 @@ def export(
 
 def _export_model(job: "_Job", holdings: Holdings, progress: Progress | None) -> list[Path]:
     holdings.require_values()
+    changed = [name for name, parameter in holdings.unlisted.items() if parameter.requires_grad]
+    if job.trainable_only and changed and any(isinstance(value, Tensor) for value in holdings.others.values()):
+        raise CheckpointError(
+            f"A hook or an override of state_dict() changes {changed[0]}, so it is unknown which entries are "
+            "trainable. Leave out trainable_only."
+        )
     with holdings.meeting("export()"):
         team = Team(holdings.sharded, "export()").widen(holdings.meshes, job.directory)
         team.each(holdings.absorb)

@@ -236,6 +236,8 @@ class Holdings:
         for module in self.modules:
             self._list(module, found)
         self.weights = list(dict.fromkeys(found.values()))
+        # The parameters that `state_dict()` leaves out, or has only in another form.
+        self.unlisted = {name: p for each in self.modules for name, p in each.named_parameters() if id(p) not in found}
         given = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
         self.optimizers = [self._hold(each, found) for each in given]
         devices = (held.tensor.device for held in self.weights)
@@ -320,10 +322,15 @@ class Holdings:
     def put_others(self, others: Mapping[str, Any]) -> None:
         """Outside a meeting, since the user's code runs in it."""
         for module in self.modules:
-            if own := {
-                key: others[name] for name in self.others for holder, key in self.keys[name] if holder is module
-            }:
-                module.load_state_dict(own, strict=False)
+            names = [name for name in self.others if name in others]
+            if own := {key: others[name] for name in names for holder, key in self.keys[name] if holder is module}:
+                missing, unexpected = module.load_state_dict(own, strict=False)
+                lost = [key for key in unexpected if isinstance(own.get(key), Tensor)]
+                if lost and (unfilled := [name for name in missing if name in self.unlisted]):
+                    raise CheckpointError(
+                        f"{unfilled[0]} has not been loaded: state_dict() gives {lost[0]}, which load_state_dict() "
+                        "does not take. Register a hook for loading that undoes the one for saving, and load again."
+                    )
 
     @cached_property
     def _files(self) -> list[Tier]:
@@ -369,6 +376,13 @@ class Holdings:
                 f"optimizer must be an Optimizer, a list of them or None, not {type(optimizer).__name__}."
             )
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        stepped = set(map(id, parameters))
+        if name := next((name for name, parameter in self.unlisted.items() if id(parameter) in stepped), None):
+            raise CheckpointError(
+                f"A hook or an override of state_dict() changes or drops {name}, so the {type(optimizer).__name__}'s "
+                "state for it has no place in a checkpoint. Take the hook off for this call, or leave the optimizer "
+                "out and torch.save its state_dict()."
+            )
         if any(id(parameter) not in found for parameter in parameters):
             raise ConfigError(
                 f"The {type(optimizer).__name__} holds a parameter that is not in the state_dict() of this "

@@ -39,12 +39,21 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None) -> Any:
     Returns:
         This rank's `extra` if as many ranks saved as are loading, and otherwise rank 0's.
     """
+    return _load(path, model, optimizer, strict=True)
+
+
+def load_what_fits(path: StrPath, model: Models, optimizer: Optimizers = None) -> Any:
+    """As `load`, passing over the entries that the model or the checkpoint lacks, as `strict=False` does."""
+    return _load(path, model, optimizer, strict=False)
+
+
+def _load(path: StrPath, model: Models, optimizer: Optimizers, *, strict: bool) -> Any:
     folder, holdings = as_folder(path, "path"), Holdings(model, optimizer)
     background.wait()
     with ExitStack() as stack:
         with holdings.meeting("load()"):
             team = Team(holdings.sharded, "load()").widen(holdings.meshes, folder)
-            job = _Job(holdings, team)
+            job = _Job(holdings, team, strict)
             job.agree(team.each(lambda: job.open(folder, stack)))
             team.each(job.verify)
             team.each(job.plan)
@@ -60,9 +69,10 @@ def load(path: StrPath, model: Models, optimizer: Optimizers = None) -> Any:
 class _Job:
     """One rank's part in one load."""
 
-    def __init__(self, holdings: Holdings, team: Team) -> None:
+    def __init__(self, holdings: Holdings, team: Team, strict: bool) -> None:
         self._holdings = holdings
         self._team = team
+        self._strict = strict
 
     def open(self, folder: Path, stack: ExitStack) -> list[Any]:
         self._reader = stack.enter_context(open_checkpoint(folder))
@@ -101,7 +111,10 @@ class _Job:
         reader, holdings = self._reader, self._holdings
         self.others = reader.others()
         self._match_model()
-        entries = {held: reader.by_name[held.name] for held in self._weights}
+        for name in holdings.others.keys() & reader.by_name.keys():  # a hook's, which a peer saves as any other weight
+            entry = reader.by_name[name]
+            self.others[name] = reader.values(entry, 0, entry.numel).read().view(entry.shape)
+        entries = {held: self._entries(held)[0] for held in self._weights}
         self._base = [held for held, entry in entries.items() if entry.kind == "omitted"]
         self._values = {held: reader.part(e, held.region) for held, e in entries.items() if e.kind != "omitted"}
         self._optimizers = reader.match(holdings.optimizers) if holdings.optimizers else []
@@ -120,7 +133,7 @@ class _Job:
         with holdings.meeting("load()"):
             session.each(self._put_optimizers)
         holdings.put_weights("load()", self._values, session.each)
-        if self._kept and self._team.rank == 0:
+        if self._kept and self._strict and self._team.rank == 0:
             _log.warning(
                 "%s holds no frozen weights, so the model keeps its own %s. They must be those that the run had.",
                 *(self._reader.folder, some(sorted(self._kept))),
@@ -130,9 +143,12 @@ class _Job:
         self._reader.files.require_unchanged()
 
     def _keeps(self, held: Held) -> bool:
-        """Whether it is a frozen parameter that the checkpoint has left out, as DeepSpeed's of a LoRA run do."""
-        reader = self._reader
-        return reader.may_lack_frozen and held.kind == "frozen" and reader.by_name.keys().isdisjoint(held.names)
+        """Whether the checkpoint lacks it, and may: DeepSpeed's of a LoRA run leave out the frozen parameters."""
+        optional = not self._strict or (self._reader.may_lack_frozen and held.kind == "frozen")
+        return optional and not self._entries(held)
+
+    def _entries(self, held: Held) -> list[Entry]:
+        return [self._reader.by_name[name] for name in held.names if name in self._reader.by_name]
 
     def _put_optimizers(self) -> None:
         for each, (settings, states) in zip(self._holdings.optimizers, self._optimizers, strict=True):
@@ -147,18 +163,24 @@ class _Job:
             bool(holdings.sharded) and dist.is_initialized() and self._team.size < dist.get_world_size()
         )
         require_same_formats(holdings.others, self.others, misfit)
-        require_same([*saved, *self.others], self._names - self._kept, misfit, "the model", hint)
-        require_same(self.others, self._other_names, f"{misfit} as extra state,", "the model")
+        if self._strict:
+            require_same([*saved, *self.others], self._names - self._kept, misfit, "the model", hint)
+        extra = self._other_names & self.others.keys()
+        require_same(self._names & self.others.keys(), extra, f"{misfit} as extra state,", "the model")
+        for name in holdings.others.keys() & saved.keys():
+            if saved[name].kind == "omitted" or saved[name].shape != [*getattr(holdings.others[name], "shape", [-1])]:
+                raise CheckpointError(f"{misfit} {name} is a weight of shape {saved[name].shape} in it, and not here.")
         for held in self._weights:
-            entry = saved[held.name]
+            entry, *tied = self._entries(held)
             if entry.shape != list(held.shape):
                 raise CheckpointError(
                     f"{misfit} {held.name} has shape {entry.shape} in it, and {list(held.shape)} in the model."
                 )
             if not torch.can_cast(DTYPES[entry.dtype], held.tensor.dtype):
                 raise CheckpointError(f"{misfit} {held.name} is {entry.dtype} in it, and {held.tensor.dtype} here.")
-            for name in held.names:
-                if saved[name] is not entry and not self._are_copies(held, entry, saved[name]):
+            for other in tied:
+                if other is not entry and not self._are_copies(held, entry, other):
+                    name = next(name for name in held.names if saved.get(name) is other)
                     raise CheckpointError(f"{misfit} {held.name} and {name} are tied in the model, but not in it.")
 
     def _are_copies(self, held: Held, first: Entry, second: Entry) -> bool:

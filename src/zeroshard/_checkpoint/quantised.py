@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from zeroshard._checkpoint.entries import entries_of
 from zeroshard._errors import CheckpointError
 from zeroshard._plan.packed import Part, bitsandbytes_bits, is_packed, is_wrapper, parts_of
 from zeroshard._torch_private import uncompiled_name
@@ -50,8 +51,8 @@ def require_same_formats(own: Mapping[str, Any], saved: Mapping[str, Any], prefi
 
 
 def unpacked_state(module: nn.Module, packing: Packing) -> dict[str, Any]:
-    """Its `state_dict(keep_vars=True)`, with `Component`s and a `Format` for each quantised parameter."""
-    state = module.state_dict(keep_vars=True)
+    """Its entries, with `Component`s and a `Format` for each quantised parameter."""
+    state = entries_of(module)
     layers = {id(p): layer for layer in module.modules() for p in layer.parameters(recurse=False) if is_packed(p)}
     for key, parameter in [(key, value) for key, value in state.items() if id(value) in layers]:
         bits, prefix = bitsandbytes_bits(parameter), key.removesuffix("weight")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from zeroshard._checkpoint.entries import EXTRA_STATE, entries_of
 from zeroshard._engine import BINDINGS, Binding, sharded_in, sharded_of
 from zeroshard._engine.device import plain
 from zeroshard._engine.state import PARAMETER, Residence, keep_edits
@@ -29,10 +30,16 @@ def stream_weights(model: nn.Module, dtype: torch.dtype | None = None) -> Iterat
     for sharded in sharded_in(model) or [sharded_of(model)]:
         sharded.engine.check_alive()
         sharded.initialisation.require_values()
-    # With `keep_vars` nothing is gathered, and yet the modules' own ways of saving and the user's hooks run.
-    state = model.state_dict(keep_vars=True)
-    uncast = _quantised_entries(model, state)
-    return ((name, _whole(value, None if name in uncast else dtype)) for name, value in state.items())
+    state, device = entries_of(model), sharded.engine.device.where
+    uncast, own = _quantised_entries(model, state), set(map(id, (*model.parameters(), *model.buffers())))
+
+    def whole(name: str, value: Any) -> Any:
+        if name in uncast:
+            return _whole(value, None)
+        computed = isinstance(value, Tensor) and id(value) not in own and not name.endswith(EXTRA_STATE)
+        return _whole(value.to(device).contiguous() if computed else value, dtype)
+
+    return ((name, whole(name, value)) for name, value in state.items())
 
 
 def _quantised_entries(model: nn.Module, state: dict[str, Any]) -> set[str]:

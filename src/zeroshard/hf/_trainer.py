@@ -13,6 +13,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import zeroshard
 from zeroshard import ConfigError
+from zeroshard._checkpoint.entries import entries_of
 from zeroshard._checkpoint.saving import save_without_base
 from zeroshard._overrides import require_overridden
 from zeroshard._plan.packed import is_packed
@@ -212,7 +213,7 @@ def _adapted_in(model: nn.Module) -> list[nn.Module]:
 def _ungathered_state(model: nn.Module) -> dict[str, Tensor]:
     if any(map(is_packed, model.parameters())):  # whose own way of saving reads the scales
         return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-    return model.state_dict(keep_vars=True)
+    return entries_of(model)
 
 
 def _adapter_parameters(model: Any) -> list[Tensor]:

@@ -4,6 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from zeroshard._engine.attach.bindings import BINDINGS, Binding, Lease
 from zeroshard._engine.attach.copies import IN_STATE_DICT
 from zeroshard._engine.attach.initialising import Initialisation
 from zeroshard._engine.attach.optimizers import Adopted
+from zeroshard._engine.device import HOST
 from zeroshard._engine.proxy import StandIn, as_parameter
 from zeroshard._engine.state import Residence
 from zeroshard._engine.state.optimizer import map_tensors
@@ -31,6 +33,8 @@ from zeroshard._torch_private import (
 _MISSING: Any = object()
 # Each parameter's latest copy, so that tied ones stay tied in a `state_dict()` or pickle.
 _COPIES: weakref.WeakValueDictionary[Binding, Tensor] = weakref.WeakValueDictionary()
+# While it is set, `state_dict()` gathers nothing: it takes from this what stands for a tensor's copy on a device.
+DEFER: ContextVar[Callable[[Tensor, torch.device], Tensor] | None] = ContextVar("DEFER", default=None)
 
 
 class Patch:
@@ -65,21 +69,51 @@ class Patch:
         return {name: b for name, b in self._bindings().items() if blank or b.unit.kind.exact != b.unit.kind.compute}
 
     def _save_whole(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        earlier = len(destination)
-        self._save(destination, prefix, keep_vars)
-        if keep_vars:
+        defer, earlier, bindings = DEFER.get(), len(destination), self._bindings()
+        if keep_vars and defer is None:
+            self._save(destination, prefix, True)
             return
-        self._initialisation.require_values_of(self._bindings().values())
-        if any(map(is_packed, filter(torch.is_tensor, own_parameters(self._module).values()))):
-            ours = {prefix + name for name in self._bindings()}
-            for key in (key for key in list(destination)[earlier:] if key not in ours):  # with the scales
+        if defer is None:
+            self._initialisation.require_values_of(bindings.values())
+        packed = any(map(is_packed, filter(torch.is_tensor, own_parameters(self._module).values())))
+        if packed or not bindings or getattr(self._save, "__module__", None) == nn.Module.__module__:
+            self._save(destination, prefix, defer is not None)
+            unchanged = {prefix + name: binding for name, binding in bindings.items() if prefix + name in destination}
+        else:
+            unchanged = self._save_its_own_way(destination, prefix)
+        if packed and defer is None:
+            for key in (key for key in list(destination)[earlier:] if key not in unchanged):  # with the scales
                 destination[key] = map_tensors(lambda part: part.detach().to("cpu", copy=True), destination[key])
-        for name, binding in self._bindings().items():
-            if prefix + name in destination:
-                destination[prefix + name] = _for_state_dict(binding, destination)
-        for name in own_buffers(self._module):
-            if prefix + name in destination:
-                destination[prefix + name] = destination[prefix + name].cpu()
+        for key, binding in unchanged.items():
+            if defer is None:
+                destination[key] = _for_state_dict(binding, destination)
+            elif not is_packed(binding.parameter):
+                destination[key] = defer(binding.parameter, HOST)
+        for key in (prefix + name for name in own_buffers(self._module) if prefix + name in destination):
+            if defer is None:
+                destination[key] = destination[key].cpu()
+            elif type(buffer := destination[key]) is Tensor and buffer.layout == torch.strided:
+                destination[key] = buffer if buffer.is_quantized else defer(buffer, HOST)
+
+    def _save_its_own_way(self, destination: dict[str, Any], prefix: str) -> dict[str, Binding]:
+        """A class that overrides saving works on the exact values. Returns the entries in which it changed nothing."""
+        defer, earlier, table, bindings = DEFER.get(), len(destination), own_parameters(self._module), self._bindings()
+        originals, given = {name: table[name] for name in bindings}, {}
+        try:
+            for name, binding in bindings.items():
+                parameter, device = binding.parameter, binding.store.device.where
+                table[name] = defer(parameter, device) if defer else as_parameter(binding.exact_copy(device), parameter)
+                given[binding] = table[name]
+            with torch.no_grad():
+                self._save(destination, prefix, True)
+        finally:
+            table.update(originals)
+        added = {key: destination[key] for key in list(destination)[earlier:]}
+        unchanged = {key: b for key, value in added.items() for b, exact in given.items() if _is_alias(value, exact)}
+        for key, value in added.items():
+            if key not in unchanged and isinstance(value, Tensor) and not (defer and _is_own(self._module, value)):
+                destination[key] = value.detach().cpu()
+        return unchanged
 
     def _load_exactly(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
         """`assign=True` copies too, as the parameters must stay. Master weights get the values unrounded."""
@@ -180,6 +214,17 @@ def patch_of(module: nn.Module) -> Patch:
     """That of a module of a sharded model."""
     patch: Patch = vars(module)["__deepcopy__"].__self__
     return patch
+
+
+def _is_alias(value: object, tensor: Tensor) -> bool:
+    if type(value) is not Tensor or not isinstance(tensor, nn.Parameter):
+        return value is tensor
+    first, second = ((each.data_ptr(), each.shape, each.stride(), each.dtype) for each in (value, tensor))
+    return first == second
+
+
+def _is_own(module: nn.Module, tensor: Tensor) -> bool:
+    return any(tensor is own for own in (*own_parameters(module).values(), *own_buffers(module).values()))
 
 
 def _is_like(first: Tensor, second: Tensor) -> bool:
