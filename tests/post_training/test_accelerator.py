@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from accelerate.local_sgd import LocalSGD
 from accelerate.utils import TorchDynamoPlugin
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -146,6 +147,36 @@ def saved_by_rank_0(folder, resume, late):
 )
 def test_rank_0_may_save_the_state_alone_or_long_before_the_others(ranks, tmp_path, late, stage, device):
     check_against_ddp(ranks(2, device), tmp_path, saved_by_rank_0, late, settings=STAGE3 | {"stage": stage})
+
+
+def with_another_head(folder, resume):
+    accelerator, model = Accelerator(), net(0).append(nn.Linear(6, 6))
+    steps(accelerator, *accelerator.prepare(model, adam(model)), [0])
+    accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
+    accelerator = Accelerator()
+    model = accelerator.prepare(net(1).extend([nn.Tanh(), nn.Linear(6, 2)]))
+    with pytest.raises((RuntimeError, zeroshard.CheckpointError), match=r"4\.weight"):
+        accelerator.load_state(folder)
+    accelerator.load_state(folder, strict=False)
+    return weights(accelerator, model)
+
+
+def test_load_state_passes_over_what_either_side_lacks_unless_it_is_strict(ranks, tmp_path):
+    check_against_ddp(ranks(2), tmp_path, with_another_head, resumes=False)
+
+
+def local_sgd():
+    accelerator = Accelerator()
+    model = accelerator.prepare(net(0))
+    with pytest.raises(zeroshard.UnsupportedError, match="LocalSGD needs"), LocalSGD(accelerator, model, 2):
+        pass
+    with LocalSGD(accelerator, model, 2, enabled=False):
+        pass
+
+
+def test_local_sgd_is_refused(ranks):
+    ranks(2).run(run, STAGE3, local_sgd)
 
 
 def hook_that_writes_the_weights(folder):

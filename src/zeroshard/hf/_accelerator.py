@@ -1,5 +1,6 @@
 """Accelerate's Accelerator, with `shard` where it would wrap a model in DistributedDataParallel."""
 
+import functools
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -11,12 +12,14 @@ from typing import Any
 import accelerate
 import torch
 from accelerate import DistributedType
+from accelerate.local_sgd import LocalSGD
 from accelerate.utils import DynamoBackend, compile_regions_deepspeed
 from torch import nn
 from torch.optim import Optimizer
 
 import zeroshard
 from zeroshard import CheckpointError, ConfigError, UnsupportedError
+from zeroshard._checkpoint.loading import load_what_fits
 from zeroshard._config import Verdict
 from zeroshard._config.messages import log_once_per_job
 from zeroshard._engine import MODELS, patch_of
@@ -124,7 +127,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             ours = Path(folder, SHARDS).exists()
             if ours:
                 with in_step_with_parts(map(innermost, optimizers)):
-                    _load_roots(roots, folder)
+                    _load_roots(roots, folder, strict=kwargs.get("strict", True))
             else:  # the stock Accelerator wrote it
                 stock_optimizers[:] = optimizers
             left[:] = models
@@ -168,6 +171,23 @@ def configure(accelerator: accelerate.Accelerator, request: Request) -> None:
         accelerator.scaler = zeroshard.ShardedGradScaler(config.grad_scaler, **fields)
         accelerator.native_amp = True
     accelerator._zeroshard = request
+    _refuse_local_sgd()
+
+
+@functools.cache
+def _refuse_local_sgd() -> None:
+    """It steps each rank's weights apart, and asks nothing of the Accelerator by which that would show in time."""
+    enter = LocalSGD.__enter__
+
+    def checked(self: Any) -> Any:
+        if self.enabled and self.accelerator.num_processes > 1 and is_sharded(self.model):
+            raise UnsupportedError(
+                "LocalSGD needs each rank to have weights of its own, but a sharded model's ranks share one set. Pass "
+                "enabled=False, and use gradient_accumulation_steps to synchronise less often."
+            )
+        return enter(self)
+
+    LocalSGD.__enter__ = checked
 
 
 def _shard(accelerator: Accelerator, placements: dict[nn.Module, bool | None], optimizers: list[Optimizer]) -> None:
@@ -212,7 +232,7 @@ def _roots(accelerator: Accelerator) -> dict[str, tuple[nn.Module, list[Optimize
     }
 
 
-def _load_roots(roots: dict[str, tuple[nn.Module, list[Optimizer]]], folder: str) -> None:
+def _load_roots(roots: dict[str, tuple[nn.Module, list[Optimizer]]], folder: str, *, strict: bool) -> None:
     for name, (root, _) in roots.items():
         if not os.path.isdir(Path(folder, name)):
             raise CheckpointError(
@@ -220,7 +240,7 @@ def _load_roots(roots: dict[str, tuple[nn.Module, list[Optimizer]]], folder: str
                 "order, as before save_state()."
             )
     for name, (root, optimizers) in roots.items():
-        zeroshard.load(Path(folder, name), root, optimizers)
+        (zeroshard.load if strict else load_what_fits)(Path(folder, name), root, optimizers)
 
 
 def _unsharded_optimizers(accelerator: Accelerator) -> list[Optimizer]:
