@@ -166,6 +166,49 @@ def test_load_state_passes_over_what_either_side_lacks_unless_it_is_strict(ranks
     check_against_ddp(ranks(2), tmp_path, with_another_head, resumes=False)
 
 
+def saves_constant(folder, value, trained):
+    accelerator, model = Accelerator(), net(0)
+    nn.init.constant_(model[0].weight, value)
+    accelerator.prepare(model, *[adam(model)] * trained)
+    accelerator.save_state(folder)
+
+
+def loads_constant(folder, trained):
+    accelerator, model = Accelerator(), net(1)
+    model = accelerator.prepare(model, adam(model) if trained else None)[0]
+    try:
+        accelerator.load_state(folder)
+    except (FileNotFoundError, zeroshard.CheckpointError) as error:
+        return type(error)
+    return weights(accelerator, model)[0]["0.weight"].mean().item()
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_folder_that_both_accelerators_have_saved_to_never_gives_the_older_state(ranks, tmp_path, trained):
+    def found_after(settings, value):
+        ranks(2).run(run, settings, saves_constant, tmp_path, value, trained)
+        return [ranks(2).run(run, loader, loads_constant, tmp_path, trained)[0] for loader in (None, STAGE3)]
+
+    assert found_after(None, 1.0) == [1.0, 1.0]
+    assert found_after(STAGE3, 2.0) == [FileNotFoundError, 2.0]
+    assert found_after(None, 3.0) == [3.0, zeroshard.CheckpointError]
+    assert found_after(STAGE3, 4.0) == [FileNotFoundError, 4.0]
+
+
+def exports_beside_the_state(folder):
+    accelerator = Accelerator()
+    model = accelerator.prepare(net(0))
+    for _ in range(2):
+        accelerator.save_model(model, folder)
+        accelerator.save_state(folder)
+        accelerator.load_state(folder)
+    assert_close([load_file(folder / "model.safetensors")], weights(accelerator, model), 0)
+
+
+def test_the_file_of_save_model_may_lie_beside_the_state(ranks, tmp_path):
+    ranks(2).run(run, STAGE3, exports_beside_the_state, tmp_path)
+
+
 def local_sgd():
     accelerator = Accelerator()
     model = accelerator.prepare(net(0))

@@ -45,6 +45,26 @@ def test_seq2seq_generates_as_under_ddp_and_resumes(ranks, tmp_path, hub, device
     check_against_ddp(ranks(2, device), tmp_path, seq2seq, hub["t5"])
 
 
+def two_steps(folder, resume, model, **more):
+    given = tf.TrainingArguments(**arguments(folder, max_steps=2, **more))
+    tf.Trainer(tf.AutoModelForSeq2SeqLM.from_pretrained(model), given, None, tokens(16, 0)).train(resume)
+
+
+def refuses_to_resume(folder, model):
+    with pytest.raises(zeroshard.CheckpointError, match="which may be newer"):
+        two_steps(folder, True, model)
+
+
+def test_an_earlier_runs_state_in_the_same_folder_is_not_resumed(ranks, tmp_path, hub):
+    for settings in (STAGE3, None):
+        ranks(2).run(run, settings, two_steps, tmp_path, None, hub["t5"])
+    ranks(2).run(run, STAGE3, refuses_to_resume, tmp_path, hub["t5"])
+    ranks(2).run(run, STAGE3, two_steps, tmp_path, None, hub["t5"])
+    assert not (tmp_path / "checkpoint-2/optimizer.pt").exists()
+    ranks(2).run(run, STAGE3, two_steps, tmp_path, None, hub["t5"], save_only_model=True)
+    assert not (tmp_path / "checkpoint-2/zeroshard").exists()
+
+
 def embedding(folder, resume, path, explicit=False):
     from datasets import Dataset
     from sentence_transformers import SentenceTransformer as Model

@@ -3,7 +3,7 @@
 import functools
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +29,7 @@ from zeroshard.hf._request import Request, Source, count_ranks
 from zeroshard.hf._saving import WeightsOnDemand, is_left_to_rank_0
 from zeroshard.hf._sharding import innermost, is_sharded, needs_sharding, optimizers_of, root_of
 from zeroshard.hf._spanning import in_step_with_parts, span
+from zeroshard.hf._stock_files import EarlierFiles, mark_as_ours, require_ours_is_newer
 
 SHARDS = "zeroshard"  # the folder inside a library's checkpoint that holds weights and optimizer state
 _TESTED = "accelerate==1.16.*"
@@ -100,8 +101,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "stock Accelerator's files. Call it on all ranks to gather nothing."
             )
 
+        count = len(self._optimizers)
+        tidying: list[Callable[[], None]] = []
+
         def run_hooks(unsharded: list[nn.Module], weights: list[Any], folder: str) -> None:
             given = iter(weights)
+            if roots and not alone and self.is_main_process:
+                earlier = EarlierFiles(folder, len(models), count)
+                tidying.append(lambda: earlier.remove(len(weights), len(optimizers)))
             everything = [next(given) if model in unsharded else WeightsOnDemand(model) for model in models]
             for hook in hooks:
                 hook(models, everything, folder)
@@ -110,12 +117,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         optimizers = self._optimizers if gathers else _unsharded_optimizers(self)
         with _only_unsharded(self, _optimizers=optimizers, _save_model_state_pre_hook={0: run_hooks}):
             location = super().save_state(output_dir, safe_serialization, **kwargs)
+        if tidying:
+            mark_as_ours(location)
         with in_step_with_parts(map(innermost, self._optimizers)):
             for name, (root, parts) in roots.items():
                 if not alone:
                     zeroshard.save(Path(location, name), root, parts)
                 elif gathers and Path(location, name).exists():  # `load_state` would prefer this older state
                     shutil.rmtree(Path(location, name))
+        for tidy in tidying:
+            tidy()
         return location
 
     def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any) -> None:
@@ -126,6 +137,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             """Accelerate loads what is in its two lists afterwards. Hooks come last, so that what they load stays."""
             ours = Path(folder, SHARDS).exists()
             if ours:
+                require_ours_is_newer(folder, len(models), len(optimizers) * (len(stock_optimizers) < len(optimizers)))
                 with in_step_with_parts(map(innermost, optimizers)):
                     _load_roots(roots, folder, strict=kwargs.get("strict", True))
             else:  # the stock Accelerator wrote it

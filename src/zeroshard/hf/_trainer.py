@@ -1,5 +1,6 @@
 """transformers' Trainer, with `shard` where it would wrap the model in DistributedDataParallel."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -8,11 +9,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.trainer import SCHEDULER_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import zeroshard
-from zeroshard import ConfigError
+from zeroshard import CheckpointError, ConfigError
 from zeroshard._checkpoint.entries import entries_of
 from zeroshard._checkpoint.saving import save_without_base
 from zeroshard._overrides import require_overridden
@@ -92,8 +93,11 @@ class ShardingTrainer(transformers.Trainer):
             _export(self, output_dir)
         else:
             super().save_model(output_dir, _internal_call)
-        if _internal_call and output_dir and self.args.save_only_model and self.args.load_best_model_at_end:
-            _save_shards(self, output_dir, None)
+        if _internal_call and output_dir and self.args.save_only_model:
+            if self.args.load_best_model_at_end:
+                _save_shards(self, output_dir, None)
+            elif self.is_world_process_zero() and (earlier := Path(output_dir, SHARDS)).exists():
+                shutil.rmtree(earlier)  # an earlier run's, which loading would prefer
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         if state_dict is None and is_sharded(self.model):
@@ -168,6 +172,11 @@ def _optimizers_recipe(trainer: ShardingTrainer) -> Any:
 def _shards_in(checkpoint: str, model: nn.Module) -> Path | None:
     """Ours, or else DeepSpeed's, unless those lack a frozen base."""
     if (ours := Path(checkpoint, SHARDS)).exists():
+        if Path(checkpoint, OPTIMIZER_NAME).exists():
+            raise CheckpointError(
+                f"{checkpoint} holds a sharded state, and also the stock Trainer's {OPTIMIZER_NAME}, which may be "
+                f"newer. Remove the older: that file, or the folder {SHARDS}."
+            )
         return ours
     return Path(checkpoint) if Path(checkpoint, "latest").is_file() and not _has_adapters(model) else None
 
@@ -178,6 +187,8 @@ def _save_shards(trainer: ShardingTrainer, output_dir: str, optimizers: Any) -> 
         save_without_base(path, root, optimizers, also=[p for model in adapted for p in _adapter_parameters(model)])
     else:
         zeroshard.save(path, root, optimizers)
+    if trainer.args.should_save:  # an earlier run's, which the stock Trainer would resume with
+        Path(output_dir, OPTIMIZER_NAME).unlink(missing_ok=True)
 
 
 def _exports(trainer: ShardingTrainer) -> bool:
