@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 import zeroshard
 from zeroshard import CheckpointError, Config, ConfigError
+from zeroshard._checkpoint.entries import entries_of
 from zeroshard._engine import sharded_of
 from zeroshard._engine.attach.forward import begin_pass
 from zeroshard._overrides import require_attributes
@@ -161,11 +162,11 @@ class ZeroShardStrategy(DDPStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Hooks may read and move the entries, so every rank has them: as the parameters themselves, at no cost."""
-        return self._module.state_dict(keep_vars=not (self._full and self.is_global_zero))
+        return self._module.state_dict() if self._full and self.is_global_zero else entries_of(self._module)
 
     def _edits(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The entries that hooks have added or replaced. The shards hold the others."""
-        own = self._module.state_dict(keep_vars=True)
+        own = entries_of(self._module)
         return {key: value for key, value in state.items() if value is not own.get(key)}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
@@ -195,7 +196,7 @@ class ZeroShardStrategy(DDPStrategy):
             raise CheckpointError(f"{checkpoint_path} was not saved by a Trainer. Export it, and pass it as weights=.")
         packed = io.BytesIO(extra["lightning"].numpy().tobytes())
         checkpoint: dict[str, Any] = torch.load(packed, map_location="cpu", weights_only=weights_only)
-        return {**checkpoint, "state_dict": self._module.state_dict(keep_vars=True) | checkpoint["state_dict"]}
+        return {**checkpoint, "state_dict": entries_of(self._module) | checkpoint["state_dict"]}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if not self._loaded_shards:

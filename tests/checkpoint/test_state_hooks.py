@@ -1,5 +1,7 @@
 """Hooks and overrides of `state_dict()`, in each way that weights leave a model and come back."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -124,3 +126,19 @@ def test_an_entry_that_no_hook_takes_back_is_refused(tmp_path):
     zeroshard.save(tmp_path, model)
     with pytest.raises(CheckpointError, match="weight has not been loaded"):
         zeroshard.load(tmp_path, model)
+
+
+def loads_the_first_releases(stage):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
+        model[0].register_state_dict_post_hook(detach)
+        return model
+
+    zeroshard.load(Path(__file__).parent / "version-1-detached", model := zeroshard.shard(build(1), stage=stage)[0])
+    torch.testing.assert_close(dict(zeroshard.stream_weights(model)), dict(build(0).state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_weight_that_the_first_release_saved_as_extra_state_loads(ranks, stage):
+    ranks(2).run(loads_the_first_releases, stage)

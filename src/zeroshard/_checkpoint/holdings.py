@@ -322,7 +322,7 @@ class Holdings:
     def put_others(self, others: Mapping[str, Any]) -> None:
         """Outside a meeting, since the user's code runs in it."""
         for module in self.modules:
-            names = [name for name in self.others if name in others]
+            names = [name for name in self.keys if name in others]
             if own := {key: others[name] for name in names for holder, key in self.keys[name] if holder is module}:
                 missing, unexpected = module.load_state_dict(own, strict=False)
                 lost = [key for key in unexpected if isinstance(own.get(key), Tensor)]

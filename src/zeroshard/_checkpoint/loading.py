@@ -91,13 +91,12 @@ class _Job:
         self._resumes = any(optimizers for _, optimizers in opened)
         own = [
             [*holdings.keys],
-            [*holdings.others],
             [n for e in holdings.optimizers for h in e.parameters for n in h.names],
             [name for held in holdings.weights if self._keeps(held) for name in held.names],
         ]
         stages = list(team.each_leader(lambda: own).values()) if len(team.stages) > 1 else [own]
         unions = (frozenset().union(*names) for names in zip(*stages, strict=True))
-        self._names, self._other_names, stepped, self._kept = unions
+        self._names, stepped, self._kept = unions
         several = len(stages) > 1 or len(holdings.modules) > 1
         self._reader.seat = Seat(team.rank, team.size, team.leader, stepped if several else None)
 
@@ -110,6 +109,7 @@ class _Job:
     def plan(self) -> None:
         reader, holdings = self._reader, self._holdings
         self.others = reader.others()
+        self._leave_to_load_state_dict()
         self._match_model()
         for name in holdings.others.keys() & reader.by_name.keys():  # a hook's, which a peer saves as any other weight
             entry = reader.by_name[name]
@@ -156,6 +156,13 @@ class _Job:
         if self._resumes:
             self._holdings.put_steps(self._reader.steps)
 
+    def _leave_to_load_state_dict(self) -> None:
+        """The first release saved a weight that a hook had detached as extra state."""
+        for held in self._holdings.weights:
+            if held.name in self.others and getattr(self.others[held.name], "shape", None) != tuple(held.shape):
+                raise CheckpointError(f"{self._reader.folder} is of another model: {held.name} is extra state in it.")
+        self._weights = [held for held in self._weights if self._entries(held) or held.name not in self.others]
+
     def _match_model(self) -> None:
         saved, holdings = self._reader.by_name, self._holdings
         misfit = f"{self._reader.folder} is of another model:"
@@ -165,8 +172,6 @@ class _Job:
         require_same_formats(holdings.others, self.others, misfit)
         if self._strict:
             require_same([*saved, *self.others], self._names - self._kept, misfit, "the model", hint)
-        extra = self._other_names & self.others.keys()
-        require_same(self._names & self.others.keys(), extra, f"{misfit} as extra state,", "the model")
         for name in holdings.others.keys() & saved.keys():
             if saved[name].kind == "omitted" or saved[name].shape != [*getattr(holdings.others[name], "shape", [-1])]:
                 raise CheckpointError(f"{misfit} {name} is a weight of shape {saved[name].shape} in it, and not here.")

@@ -112,7 +112,7 @@ class _Model(_Live):
         loaded = {held: state_dict[held.name].loaded for held in holdings.weights}
         pieces = {held: _InMemory.of(values) for held, values in loaded.items() if values is not None}
         holdings.put_weights("dcp.load()", pieces, Team(holdings.sharded, "dcp.load()").each)
-        holdings.put_others(state_dict)
+        holdings.put_others({name: state_dict[name] for name in holdings.others.keys() & state_dict.keys()})
 
 
 class _Optimizers(_Live):

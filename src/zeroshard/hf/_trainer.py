@@ -172,7 +172,7 @@ def _optimizers_recipe(trainer: ShardingTrainer) -> Any:
 def _shards_in(checkpoint: str, model: nn.Module) -> Path | None:
     """Ours, or else DeepSpeed's, unless those lack a frozen base."""
     if (ours := Path(checkpoint, SHARDS)).exists():
-        if Path(checkpoint, OPTIMIZER_NAME).exists():
+        if (stock := Path(checkpoint, OPTIMIZER_NAME)).exists() and stock.stat().st_mtime > ours.stat().st_mtime:
             raise CheckpointError(
                 f"{checkpoint} holds a sharded state, and also the stock Trainer's {OPTIMIZER_NAME}, which may be "
                 f"newer. Remove the older: that file, or the folder {SHARDS}."
