@@ -51,6 +51,35 @@ def test_a_pass_knows_which_parameters_it_will_reach():
     assert not private.in_backward()
 
 
+def test_states_that_a_later_run_cannot_enter_again_are_noticed():
+    seen = [private.in_passing_state()]
+    for context in (torch.autograd.forward_ad.dual_level(), nn.utils.parametrize.cached()):
+        with context:
+            seen.append(private.in_passing_state())
+    torch.vmap(lambda x: seen.append(private.in_passing_state()) or x)(torch.ones(1))
+    assert [*seen, private.in_passing_state()] == [False, True, True, True, False]
+
+
+def test_zeros_without_memory_are_told_from_others():
+    assert private.is_virtual_zero(torch._efficientzerotensor(2)) and not private.is_virtual_zero(torch.zeros(2))
+
+
+def test_function_modes_can_be_made_active_again():
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        modes = private.function_modes()
+    with private.in_function_modes(modes), private.in_function_modes(modes):
+        assert private.function_modes() == modes and modes[-1] is mode
+    assert mode not in private.function_modes()
+
+
+def test_a_modules_tables_hold_its_parameters_children_and_forward_hooks():
+    module = nn.MultiheadAttention(2, 1)
+    module.register_forward_hook(print)
+    module.register_forward_pre_hook(repr)
+    held = {id(value) for table in private.call_tables(module) for value in table.values()}
+    assert held >= set(map(id, (module.in_proj_weight, module.out_proj, print, repr)))
+
+
 def test_swapping_keeps_identity_weak_references_and_hooks():
     parameter, seen = nn.Parameter(torch.zeros(2)), []
     reference = weakref.ref(parameter)

@@ -102,6 +102,10 @@ def storage_number(tensor: Tensor) -> int | None:
     return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
+# Whether it is one of the zeros that forward-mode autograd makes, which have a storage but no memory.
+is_virtual_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
+
+
 def move_to_own_memory(storage: torch.UntypedStorage) -> bool:
     """Give all tensors over the storage a copy of its bytes, and leave the memory that it had to others.
 
@@ -181,6 +185,32 @@ def out_of_all_modes() -> Iterator[None]:
     finally:
         for mode in reversed(functions):
             torch._C._push_on_torch_function_stack(mode)
+
+
+def in_passing_state() -> bool:
+    """Whether a transform of `torch.func`, forward-mode autograd or `parametrize.cached()` is active.
+
+    What they hold is gone when they end, so code that runs inside cannot be run again later.
+    """
+    duals, cached = torch.autograd.forward_ad._current_level >= 0, nn.utils.parametrize._cache_enabled
+    return bool(duals or cached or torch._C._are_functorch_transforms_active())
+
+
+# The active `TorchFunctionMode`s, the outermost first.
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+
+
+@contextmanager
+def in_function_modes(modes: list[Any]) -> Iterator[None]:
+    """Make those active that are not, without their `__enter__`, which may do more."""
+    absent = [mode for mode in modes if not any(mode is active for active in function_modes())]
+    for mode in absent:
+        torch._C._push_on_torch_function_stack(mode)
+    try:
+        yield
+    finally:
+        for _ in absent:
+            torch._C._pop_torch_function_stack()
 
 
 def label(phase: str, subject: str) -> AbstractContextManager[Any]:
@@ -332,6 +362,12 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     """The attributes in which a module files its forward hooks, so that a copy of it can leave ours out."""
     names = ("_forward_hooks", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called")
     return {name: getattr(module, name) for name in names}
+
+
+def call_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """The dicts that decide what a call of the module computes, but for its buffers."""
+    flags = module._forward_hooks_with_kwargs
+    return [module._parameters, own_children(module), flags, *hook_tables(module).values()]
 
 
 def take_over_state(module: nn.Module, put: Callable[[str, Any], None], save: Any, load: Any, convert: Any) -> Any:

@@ -19,6 +19,7 @@ from zeroshard._engine.device import Cause, Device, Stream, Work, plain
 from zeroshard._torch_private import (
     base_of,
     foreach_copy,
+    is_virtual_zero,
     never_compiled,
     saved_tensor_hooks,
     storage_number,
@@ -187,6 +188,7 @@ def is_activation(tensor: Tensor, device: torch.device) -> bool:
     if type(tensor) is not Tensor or tensor.device != device or tensor.layout != torch.strided or tensor.is_nested:
         return False
     special = tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or storage_number(tensor) is None
+    special = special or tensor.is_meta or is_virtual_zero(tensor)
     return not special and tensor.dim() > 0 and tensor.numel() > 0 and id(base_of(tensor)) not in BINDINGS
 
 

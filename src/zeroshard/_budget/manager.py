@@ -27,8 +27,15 @@ from zeroshard._engine.attach.recompute import blocks_of, recomputed
 from zeroshard._engine.device import HOST
 from zeroshard._engine.runtime import Engine
 from zeroshard._engine.state import Policy
+from zeroshard._errors import UnsupportedError
 from zeroshard._plan import Plan, Site
-from zeroshard._torch_private import in_backward, saved_tensor_hooks_allowed, tree_map_only, watch_backward_errors
+from zeroshard._torch_private import (
+    in_backward,
+    in_passing_state,
+    saved_tensor_hooks_allowed,
+    tree_map_only,
+    watch_backward_errors,
+)
 
 _MANAGERS: "weakref.WeakSet[MemoryManager]" = weakref.WeakSet()
 
@@ -85,10 +92,10 @@ class MemoryManager:
         _explain_backward_errors()
 
     def wrap(self, site: Site, run: Run, recomputing: Callable[[Run], Run]) -> Run:
-        number = id(site.module)
+        number, path = id(site.module), site.path
         block, always, twice = self._blocks.get(number), number in self._always_twice, run
         if block is not None:
-            twice = recomputed_block(site.module, block + 1, run, recomputing, self._meter, always=always)
+            twice = recomputed_block(site, block + 1, self._engine.device, run, recomputing, self._meter, always=always)
         usual = twice if always else run
         if self._controller is None and self._offloader.last_leaving < 0 and (block is None or block >= self._first):
             return usual
@@ -106,6 +113,9 @@ class MemoryManager:
             try:
                 results.append(chosen(*args, **kwargs))
                 return results[0]
+            except RuntimeError as error:
+                _refuse_transforms(error, path)
+                raise
             finally:
                 close(stack)
 
@@ -176,7 +186,7 @@ class MemoryManager:
             return False
         hooks = self._see_saves(stack, block, recording=recording)
         # Under another's hooks, as inside the model's own checkpoint, little is kept on the device anyway.
-        if block is None or not recording or not (hooks is None or isinstance(hooks, Offloader)):
+        if block is None or not recording or in_passing_state() or not (hooks is None or isinstance(hooks, Offloader)):
             return False
         if self._partners is None:
             return block < self._first
@@ -220,6 +230,16 @@ class MemoryManager:
     def _reached(self, place: int) -> None:
         if (meter := self._meter()) is not None:
             meter.reach(place)
+
+
+@ours
+def _refuse_transforms(error: RuntimeError, path: str) -> None:
+    if "support saved tensor hooks" in str(error):
+        raise UnsupportedError(
+            f"torch.func cannot differentiate inside the forward() of {path or 'the model'}, since memory_budget, "
+            "recomputed_blocks and activation_offloading need to see what it saves. Use torch.autograd.grad, or leave "
+            "those unset."
+        ) from error
 
 
 def _tensors_in(value: Any) -> list[Tensor]:

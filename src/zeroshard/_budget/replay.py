@@ -16,12 +16,25 @@ from zeroshard._budget.activations import require_version
 from zeroshard._budget.snapshot import Snapshot
 from zeroshard._engine.device import plain
 from zeroshard._errors import UnsupportedError
-from zeroshard._torch_private import never_compiled, saved_tensor_hooks, tree_map_only, version_counter_of, version_of
+from zeroshard._torch_private import (
+    call_tables,
+    function_modes,
+    in_function_modes,
+    never_compiled,
+    saved_tensor_hooks,
+    tree_map_only,
+    version_counter_of,
+    version_of,
+)
 
 _Access = tuple[Callable[[], Any], Callable[[Any], Any]]  # reads some state, and sets it
 _Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
 _PYTORCHS = vars(nn.Module()).keys() - {"training"}
+_ATTENTION_KERNELS: list[_Access] = [  # what `sdpa_kernel` sets, for all devices
+    (getattr(torch.backends.cuda, f"{name}_sdp_enabled"), getattr(torch.backends.cuda, f"enable_{name}_sdp"))
+    for name in ("flash", "mem_efficient", "math", "cudnn")
+]
 _SMALL = 1 << 16  # elements. The copy of a larger tensor is kept only if its version shows a write
 _OVERWRITTEN = (
     "{} was overwritten in place, so the block cannot be recomputed. Write `x = x + y` for `x += y`, or pass "
@@ -54,8 +67,10 @@ class Replay:
         self._around = Snapshot([*(value for table in self._found for value in table.values()), *named], _cut_off)
         near = [*self._given.leaves, *self._around.leaves, *(value for table in tables for value in table.values())]
         generators = {id(value): value for value in near if isinstance(value, _Generator)}
-        self._generators = [_access(each) for each in (random, np.random, *generators.values())]
-        self._drawn = [read() for read, _ in self._generators]
+        self._accesses = [*map(_access, (random, np.random, *generators.values())), *_ATTENTION_KERNELS]
+        self._accesses += map(_whether_trained, block.parameters())
+        self._states, self._modes = [read() for read, _ in self._accesses], function_modes()
+        self._around.add_tables(table for module in modules for table in call_tables(module))
         self._around.leaves.clear()
 
     def end_first_run(self) -> None:
@@ -67,10 +82,10 @@ class Replay:
     def again(self) -> Iterator[None]:
         if any(version_of(tensor) != version for tensor, version in self._versions):
             raise UnsupportedError(_OVERWRITTEN.format(f"A tensor inside an argument of {self._name}"))
-        current = [read() for read, _ in self._generators], self._attributes()
-        self._write(self._drawn, tree_map_only((_Found, set), _as_found, self._found))
+        current = [read() for read, _ in self._accesses], self._attributes()
+        self._write(self._states, tree_map_only((_Found, set), _as_found, self._found))
         try:
-            with self._around.again(), self._given.again():
+            with self._around.again(), self._given.again(), in_function_modes(self._modes):
                 yield
         finally:
             self._write(*current)
@@ -87,7 +102,7 @@ class Replay:
         return self._tensors[-1]
 
     def _write(self, states: list[Any], attributes: list[dict[str, Any]]) -> None:
-        for (_, write), state in zip(self._generators, states, strict=True):
+        for (_, write), state in zip(self._accesses, states, strict=True):
             write(state)
         for table, values in zip(self._tables, attributes, strict=True):
             for name in table.keys() - _PYTORCHS - values.keys():
@@ -122,11 +137,16 @@ def _access(generator: Any) -> _Access:
     return generator.get_state, generator.set_state
 
 
+def _whether_trained(parameter: Tensor) -> _Access:
+    return lambda: parameter.requires_grad, lambda on: on == parameter.requires_grad or parameter.requires_grad_(on)
+
+
 @dataclass(slots=True)
 class _Input:
     saved: Any  # the tensor, until the first run has ended
     version: int
     before: Tensor | None
+    running: bool = True
     overwritten: bool = False
     counter: Tensor | None = None  # it shares the saved tensor's version, and not its memory
 
@@ -153,6 +173,8 @@ class Inputs:
 
         @never_compiled
         def unpack(each: _Input) -> Tensor:
+            if each.running:  # the block differentiates inside its `forward`
+                return each.before.clone() if each.before is not None else each.saved
             if each.counter is not None and version_of(each.counter) != each.version:
                 raise UnsupportedError(_OVERWRITTEN.format("After a block had returned, its input"))
             tensor: Tensor = outer[1](each.saved) if outer else require_version(each.saved, each.version)
@@ -169,3 +191,4 @@ class Inputs:
             with plain():
                 each.counter = version_counter_of(each.saved) if each.before is not None else None
             each.saved, each.before = outer[0](each.saved) if outer else each.saved.detach(), None
+            each.running = False

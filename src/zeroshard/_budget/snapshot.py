@@ -44,6 +44,12 @@ class Snapshot:
                         waiting += values
                         self._contents += [(value, part, [*map(kept, values)])] if part.write else []
 
+    def add_tables(self, tables: Iterable[dict[Any, Any]]) -> None:
+        """These count whatever their size, and their values are not looked into."""
+        for table in tables:
+            (part,) = _parts_of(type(table))
+            self._contents.append((table, part, part.read(table)))
+
     @contextmanager
     def again(self) -> Iterator[None]:
         current = [(value, part, part.read(value)) for value, part, _ in self._contents]
