@@ -1,19 +1,21 @@
 """`memory_budget` during training: measure a frugal step, relax, and turn frugal again before a step that needs more.
 
 A rank turns frugal alone, since only it sees its batch. Relaxing is for all ranks, after a step.
+Trained models on one accelerator are all frugal while one of them is measured, and share the room that is left.
 """
 
 import bisect
 import logging
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zeroshard._budget import messages, planner
+from zeroshard._budget import messages, planner, sharing
 from zeroshard._budget.footprint import Habits, footprint_of
 from zeroshard._budget.gauges import Allocator, Gauge, Tally, state_bytes
 from zeroshard._budget.meter import Meter
@@ -21,18 +23,21 @@ from zeroshard._budget.planner import Choice, Footprint, Profile
 from zeroshard._budget.start import Start
 from zeroshard._config import Config
 from zeroshard._engine import adoption_of
-from zeroshard._engine.runtime import Engine
+from zeroshard._engine.runtime import Engine, Life
 from zeroshard._engine.state import Unit
 from zeroshard._errors import ConfigError
 
 _log = logging.getLogger("zeroshard")
 _UNSEEN_FACTOR = 2.0  # what a site that has never been measured is taken to do to a step's needs
+_PATIENCE = 10  # steps of other models, after which a measurement that has seen no further pass is given up
 
 # The elements of a site's inputs, and those times the elements of a sample, since attention grows with the square.
 Load = tuple[int, int]
 
 
 class Controller:
+    _all: ClassVar[list[weakref.ref["Controller"]]] = []  # on accelerators, since a CPU counts each model apart
+
     def __init__(
         self, start: Start, engine: Engine, sizes: list[int], optimizers: int, apply: Callable[[Config], None]
     ) -> None:
@@ -47,16 +52,19 @@ class Controller:
         self._loads: defaultdict[int, set[Load]] = defaultdict(set)  # those batches, by site
         self._measured: Profile | None = None  # in this step
         self._measured_loads: defaultdict[int, set[Load]] = defaultdict(set)
-        self._measured_steps = 0
+        self._measured_steps = self._others_steps = 0  # the latter since this model's last training pass
         self._current = self._agreed = start.choice
+        self._planned_for: float = self._budget  # this model's share, when the ranks agreed
         self._stale = True  # whether the next pass must be measured
         self._graph_lives = self._watching = False
         self._calls = self._most_calls = 0  # of outermost sites, with no backward pass between them; and as measured
         self._entries = self._most_entries = 0  # likewise, of blocks
-        self._reported = False
+        self._reported = self._owes_report = False
         self._idle, self._first, self._warned = True, True, False  # `_idle` holds from a step until the next forward
         self._raised: Profile | None = None  # the profile, after the device has held more than it allows for
         self._trains = any(unit.kind.trainable for unit in engine.units)
+        if not start.room.cpu:
+            self._all[:] = [*(each for each in self._all if each() is not None), weakref.ref(self)]
         engine.unsharder.ceiling = self._budget
         if not self._trains:
             self._report(logging.WARNING)
@@ -74,6 +82,7 @@ class Controller:
         """At the entry of an outermost site or of a block, in a training pass."""
         if not self._trains:
             return
+        self._others_steps = 0
         self._calls += outermost
         self._entries += block is not None
         expected = self._expected(site, load := _load_of(inputs), outermost=outermost)
@@ -83,6 +92,8 @@ class Controller:
         if short:
             self._stale = True
             self._spare(expected, self._options.frugal)
+            for each in (*others, self) if (others := self._neighbours()) else ():
+                each._make_way()
             if self.meter is None and not self._graph_lives:
                 self.meter = Meter(self._engine, self.gauge, self._sizes)
         if self.meter is not None:
@@ -133,7 +144,9 @@ class Controller:
             return self._measured_steps + 1 >= self._optimizers
         if self._profile is not None and not self._stale and (over := self.gauge.peak() - self._budget) > 0:
             self._allow_for(replace(self._profile.grown(by=over), at_rest=self._profile.at_rest))
-        return self._raised is not None
+        if self._raised is not None:
+            return True
+        return self._profile is not None and not self._stale and self._terms(self._profile)[1] != self._planned_for
 
     def begin_step(self, optimizers: Sequence[Optimizer]) -> None:
         if self.meter is None:
@@ -148,13 +161,17 @@ class Controller:
         self._habits = replace(Habits.of(optimizers), whole=whole * (3 + 2 * self._first))
         self._footprint = self._count()
         # The first step makes the optimizer's state, which had best be made where it will stay.
-        rung = planner.fastest(self._footprint, self._with(self._measured), self._budget).rung
+        rung = planner.fastest(self._footprint, *self._terms(self._with(self._measured))).rung
         self._use(self._current._replace(rung=rung))
         self.gauge.restart()
 
     def end_step(self, call: str, notes: list[bool]) -> None:
         self._idle = True
         self._end_pass()
+        for each in self._neighbours():
+            each._others_steps += 1
+            if each.meter and each._others_steps >= _PATIENCE:
+                each.abandon_pass()
         if any(notes):
             self._agree(call)
         elif not self._stale:
@@ -198,6 +215,42 @@ class Controller:
         if self.meter is not None:
             self.meter.pause()
         self._use(choice._replace(rung=rung))
+
+    def _neighbours(self) -> list["Controller"]:
+        """The other models on this device whose training has begun."""
+        others = (each for reference in self._all if (each := reference()) is not None and each is not self)
+        return [
+            each
+            for each in others
+            if each._engine.device.where == self._engine.device.where
+            and each._engine.lifetime.state is Life.AWAKE
+            and not each._engine.session.failure
+            and (each.meter or each._profile)
+        ]
+
+    def _make_way(self) -> None:
+        """Hold as little as in the first step, so that a measurement shows what the device cannot do without."""
+        choice = self._current if self._engine.policy.strict else self._options.frugal
+        if (choice := choice._replace(rung=max(self._start.rung, self._current.rung))) != self._current:
+            if self.meter is not None:
+                self.meter.pause()
+            self._use(choice)
+
+    def _waits(self) -> bool:
+        """For a neighbour's measurement. One without an optimizer may never be stepped, so only a first step does."""
+        return any(each.meter and (each._optimizers or self._first) for each in self._neighbours())
+
+    def _terms(self, profile: Profile) -> tuple[Profile, float]:
+        """The profile to choose by, and the peak that it may come to."""
+        footprint, waits = self._footprint, self._waits()
+        others = [sharing.claim_of(each._footprint, each._profile) for each in self._neighbours() if each._profile]
+        if not (others or waits):
+            return profile, self._budget
+        level = sharing.levelled(footprint, profile)
+        if waits:
+            resting = self._options.frugal._replace(rung=self._start.rung)
+            return level, min(planner.peak(footprint, level, resting), self._budget)
+        return level, sharing.share_of(self._budget, sharing.claim_of(footprint, profile), others)
 
     def _use(self, choice: Choice) -> None:
         if choice != self._current:
@@ -260,15 +313,17 @@ class Controller:
     def _agree(self, call: str) -> None:
         """Each rank proposes the fastest choice that fits it, and all take the fastest of those that fits all."""
         unmet, footprint, frugal = self._take_in(), self._footprint, self._options.frugal
-        profile = self._profile or Profile.blank(len(self._sizes), self._start.room.taken)
-        own = frugal if unmet else planner.fastest(footprint, profile, self._budget)
+        profile, self._planned_for = self._terms(
+            self._profile or Profile.blank(len(self._sizes), self._start.room.taken)
+        )
+        waits, own = self._waits(), frugal if unmet else planner.fastest(footprint, profile, self._planned_for)
         proposals, complaints = zip(*self._meet(call, [list(own), unmet and list(unmet)]), strict=True)
         choices = sorted({Choice(*proposal) for proposal in proposals})
         if any(complaints):
             choices = [frugal]
         elif len(choices) > 1:
             choices += [planner.most_frugal_of(choices), frugal]
-            fits = planner.allowed(footprint, profile, self._budget)
+            fits = planner.allowed(footprint, profile, self._planned_for)
             costs = [planner.cost(footprint, profile, choice) if fits(choice) else None for choice in choices]
             votes = zip(choices, zip(*self._meet(call, costs), strict=True), strict=True)
             choices = [min((max(costs), choice) for choice, costs in votes if None not in costs)[1]]
@@ -281,8 +336,10 @@ class Controller:
             if first:
                 raise ConfigError(complaint)
             self._warn(complaint, everywhere=False)
-        elif first or changed:
-            self._report(logging.WARNING if first else logging.INFO)
+        elif waits:
+            self._owes_report |= first
+        elif first or changed or self._owes_report:
+            self._report(logging.WARNING if first or self._owes_report else logging.INFO)
 
     def _unmet(self, profile: Profile) -> tuple[int, str]:
         """The least budget that would do, and the message."""
@@ -302,7 +359,7 @@ class Controller:
         self._warned = True
 
     def _report(self, level: int) -> None:
-        self._reported = True
+        self._reported, self._owes_report = True, False
         if self._engine.session.rank == 0:
             _log.log(level, "%s", messages.chose(self._budget, self._options.settings(self._agreed)))
 
