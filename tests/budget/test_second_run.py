@@ -199,6 +199,23 @@ def test_nor_is_what_stock_layers_save(ranks):
     compare(ranks, stock_layers, BUDGET)
 
 
+class Averages(Block):
+    """It keeps a moving average in a frozen parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.average = nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
+
+    def forward(self, x):
+        self.average.data.lerp_(torch.ones_like(self.average), 0.1)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("device", ["cpu", "emu"])
+def test_a_parameter_that_the_block_writes_to_moves_once(ranks, device):
+    compare(ranks, goes_backward, BUDGET, Averages, device=device)
+
+
 class Descends(Block):
     def forward(self, x):
         return x - 0.1 * torch.autograd.grad(super().forward(x).square().sum(), x, create_graph=True)[0]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from zeroshard._budget.activations import require_version
 from zeroshard._budget.snapshot import Snapshot
+from zeroshard._engine import BINDINGS
 from zeroshard._engine.device import plain
 from zeroshard._errors import UnsupportedError
 from zeroshard._torch_private import (
@@ -72,8 +73,11 @@ class Replay:
         self._states, self._modes = [read() for read, _ in self._accesses], function_modes()
         self._around.add_tables(table for module in modules for table in call_tables(module))
         self._around.leaves.clear()
+        self._writes = [(parameter, _writes_to(parameter)) for parameter in block.parameters()]
+        self._written: list[nn.Parameter] = []
 
     def end_first_run(self) -> None:
+        self._written = [parameter for parameter, count in self._writes if _writes_to(parameter) != count]
         for found in self._tensors:
             if found.tensor.numel() > _SMALL and version_of(found.tensor) == found.version:
                 found.copy = None
@@ -83,12 +87,16 @@ class Replay:
         if any(version_of(tensor) != version for tensor, version in self._versions):
             raise UnsupportedError(_OVERWRITTEN.format(f"A tensor inside an argument of {self._name}"))
         current = [read() for read, _ in self._accesses], self._attributes()
+        # A parameter that the block writes to, as a moving average, must not move twice.
+        written = [(each, each.detach().clone()) for each in self._written]
         self._write(self._states, tree_map_only((_Found, set), _as_found, self._found))
         try:
             with self._around.again(), self._given.again(), in_function_modes(self._modes):
                 yield
         finally:
             self._write(*current)
+            for parameter, values in written:
+                parameter.data.copy_(values)
 
     def _attributes(self) -> list[dict[str, Any]]:
         return [{name: table[name] for name in table if name not in _PYTORCHS} for table in self._tables]
@@ -135,6 +143,12 @@ def _access(generator: Any) -> _Access:
     if hasattr(generator, "getstate"):
         return generator.getstate, generator.setstate
     return generator.get_state, generator.set_state
+
+
+def _writes_to(parameter: Tensor) -> int:
+    """The engine also counts those through `.data`."""
+    binding = BINDINGS.get(id(parameter))
+    return version_of(parameter) if binding is None else binding.edits
 
 
 def _whether_trained(parameter: Tensor) -> _Access:
