@@ -181,6 +181,22 @@ def test_the_host_reads_no_value_before_backward_ends(ranks):
     assert run(ranks, waits_of_the_host, {"ranks": 2, "device": "emu"}, recomputed_blocks=2) == [[0], [0]]
 
 
+def waits_in_each_step(job):
+    model, optimizer = job.prepare(Net())
+    x, waited = job.data(4, WIDTH), []
+    for _ in range(7):
+        emulator.reset()
+        model(x).sum().backward()
+        optimizer.step()
+        waited.append(bool(emulator.syncs() + emulator.polls()))
+    return waited
+
+
+def test_and_without_offload_it_waits_in_ever_fewer_steps(ranks):
+    for waited in run(ranks, waits_in_each_step, {"ranks": 2, "device": "emu"}, recomputed_blocks=2):
+        assert [step for step, did in enumerate(waited, 1) if did] == [1, 2, 4]
+
+
 def stock_layers(job):
     """Their kernels save workspaces, noise, indices and statistics."""
     layers = [

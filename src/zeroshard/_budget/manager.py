@@ -49,7 +49,7 @@ class MemoryManager:
         self._start: Start | None = None
         self._controller: Controller | None = None
         self._partners: Partners | None = None
-        self._optimizers = 0
+        self._optimizers = self._steps = 0
         self._frozen: list[weakref.ref[Tensor]] = []  # under a budget, the parameters that no pass has trained yet
         self._inside = self._met_block = False  # a forward pass, and whether that has come to a block
 
@@ -95,7 +95,10 @@ class MemoryManager:
         number, path = id(site.module), site.path
         block, always, twice = self._blocks.get(number), number in self._always_twice, run
         if block is not None:
-            twice = recomputed_block(site, block + 1, self._engine.device, run, recomputing, self._meter, always=always)
+            device = self._engine.device
+            twice = recomputed_block(
+                site, block + 1, device, run, recomputing, self._meter, self._checks, always=always
+            )
         usual = twice if always else run
         if self._controller is None and self._offloader.last_leaving < 0 and (block is None or block >= self._first):
             return usual
@@ -129,6 +132,7 @@ class MemoryManager:
             self._controller.begin_step(optimizers)
 
     def end_step(self, call: str, notes: list[Any]) -> None:
+        self._steps += 1
         if self._controller is not None:
             self._controller.end_step(call, notes)
 
@@ -143,6 +147,12 @@ class MemoryManager:
 
     def _meter(self) -> Meter | None:
         return None if self._controller is None else self._controller.meter
+
+    def _checks(self) -> bool:
+        """Checking a second run makes the host wait. Where it would not anyway, only steps 1, 2, 4, 8... do."""
+        policy, step = self._engine.policy, self._steps // max(self._optimizers, 1) + 1
+        waits = self._engine.device.is_host or policy.offload_parameters or policy.offload_optimizer
+        return bool(waits) or self._meter() is not None or step.bit_count() == 1
 
     def _apply(self, config: Config) -> None:
         engine, blocks = self._engine, len(self._blocks)

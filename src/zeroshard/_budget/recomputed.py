@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ _EXPLAINED = (ZeroShardError, torch.OutOfMemoryError)
 @dataclass
 class _Call:
     replay: Replay | None = None  # from its first run on
-    fingerprint: Fingerprint = field(default_factory=Fingerprint)  # of that run
+    fingerprint: Fingerprint | None = None  # of that run, if the second is to be checked
 
 
 def recomputed_block(
@@ -39,6 +39,7 @@ def recomputed_block(
     run: Run,
     recomputing: Callable[[Run], Run],
     meter_now: Callable[[], Meter | None],
+    checks_now: Callable[[], bool],
     *,
     always: bool,
 ) -> Run:
@@ -63,13 +64,14 @@ def recomputed_block(
             if meter is not None:
                 meter.recompute(place)
                 stack.enter_context(watching_saves(meter.note))
-            if not always:
+            if call.fingerprint is not None:
                 comparison = Comparison(call.fingerprint, name, device)
                 stack.enter_context(watching_saves(comparison.add))
         elif torch.is_grad_enabled():
             call.replay = Replay(module, [*args, *kwargs.values()], attributes=not always)
             stack.callback(call.replay.end_first_run)
-            if not always:
+            if not always and checks_now():
+                call.fingerprint = Fingerprint()
                 stack.callback(call.fingerprint.joined)
                 stack.enter_context(watching_saves(call.fingerprint.add))
             if meter is not None and not always:
