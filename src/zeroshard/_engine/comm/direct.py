@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from zeroshard._engine.comm.transport import Consume, Peers, Transport, ranges
+from zeroshard._engine.comm.transport import Consume, Peers, Transport, accumulate, ranges
 from zeroshard._engine.comm.wire import Wire
 from zeroshard._engine.device import Device
 
@@ -23,11 +23,22 @@ class DirectTransport(Transport):
         self._move(dict.fromkeys(others, parts[self.peers.rank]), {rank: parts[rank] for rank in others})
 
     def exchange(self, cuts: Sequence[int], buffer: Tensor, consume: Consume) -> None:
-        parts, others = ranges(buffer, cuts), sorted(self.peers.others)
-        own = parts[self.peers.rank]
-        inbox = self.pool.take(len(others) * len(own), buffer.dtype).view(len(others), len(own)).unbind()
-        self._move({rank: parts[rank] for rank in self.peers.others}, dict(zip(others, inbox, strict=True)))
-        consume([own, *inbox])
+        consume(self._trade(cuts, buffer, []))
+
+    def reduce(self, cuts: Sequence[int], buffer: Tensor, target: Tensor, *, add: bool) -> None:
+        """A target that holds nothing yet receives one peer's part, which then needs no memory."""
+        inside = 0 <= target.data_ptr() - buffer.data_ptr() < buffer.nbytes
+        free = not (add or inside) and target.dtype == buffer.dtype
+        accumulate(target, self._trade(cuts, buffer, [target] if free else []), 1 / self.peers.size, add=add)
+
+    def _trade(self, cuts: Sequence[int], buffer: Tensor, room: list[Tensor]) -> list[Tensor]:
+        """Each rank's part of this one's range, its own first. The others arrive in `room`, as far as it goes."""
+        parts, others = ranges(buffer, cuts), self.peers.others
+        own, room = parts[self.peers.rank], room[: len(others)]
+        rows = len(others) - len(room)
+        inbox = [*room, *self.pool.take(rows * len(own), buffer.dtype).view(rows, len(own)).unbind()] if rows else room
+        self._move({rank: parts[rank] for rank in others}, dict(zip(sorted(others), inbox, strict=True)))
+        return [own, *inbox]
 
     def _move(self, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> None:
         ranks = self.peers.ranks

@@ -80,7 +80,10 @@ def ranges(buffer: Tensor, cuts: Sequence[int]) -> tuple[Tensor, ...]:
 
 
 def accumulate(target: Tensor, parts: list[Tensor], scale: float, *, add: bool) -> None:
-    """Set `target` to the scaled sum of `parts`, or add that to it. The first may be overwritten, or be `target`."""
+    """Set `target` to the scaled sum of `parts`, or add that to it. The first part may be overwritten.
+
+    Without `add`, either of the first two parts may be `target`.
+    """
     total, *rest = parts
     if rest or total.dtype != target.dtype:
         total = widened(total)
