@@ -22,7 +22,7 @@ from benchmarks.contenders import LEARNING_RATE, replicated
 from benchmarks.job import Job
 from benchmarks.memory import MIB, trim_heap
 from benchmarks.results import Figure, Row, figure
-from benchmarks.trainer import Trainer
+from benchmarks.trainer import Trainer, calm_gloo
 from benchmarks.workloads import Options, Workload
 from tests import emulator
 
@@ -150,6 +150,7 @@ STEPS = {"DPO": dpo, "GRPO": grpo}
 def warm_up(trainer: Trainer, step: Callable[[Trainer], float]) -> None:
     """The first step makes optimizer state, and DDP rebuilds its buckets in the second."""
     step(trainer)
+    calm_gloo()
     trim_heap()
     step(trainer)
 

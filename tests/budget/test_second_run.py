@@ -192,7 +192,7 @@ def waits_in_each_step(job):
     return waited
 
 
-def test_and_without_offload_it_waits_in_ever_fewer_steps(ranks):
+def test_and_it_waits_in_ever_fewer_steps(ranks):
     for waited in run(ranks, waits_in_each_step, {"ranks": 2, "device": "emu"}, recomputed_blocks=2):
         assert [step for step, did in enumerate(waited, 1) if did] == [1, 2, 4]
 

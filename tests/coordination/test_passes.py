@@ -10,13 +10,14 @@ SUM = (0, "sum"), True
 MARK, CUT = Break.MARK, Break.CUT
 
 
-def play(recorder, *entries, kind="train", whole=True, meet=True):
+def play(recorder, *entries, kind="train", whole=True, meet=True, typical=True):
     """Returns the run that the pass's first request could offer."""
     recorder.begin(kind)
     recorder.add(entries[0])
     run = recorder.expected()
     for entry in entries[1:]:
         recorder.add(entry)
+    recorder.current.typical = typical
     recorder.end(whole=whole)
     if meet:
         recorder.met()
@@ -51,6 +52,13 @@ def test_one_odd_pass_shortens_only_the_next_offer():
     assert [run.entries for run in runs[3:]] == [[], [B, C]]
 
 
+def test_an_untypical_pass_is_never_offered_and_shortens_the_next_offer():
+    play(recorder := Recorder(), A, C, typical=False)
+    assert play(recorder, A, B, C) is None
+    play(recorder, A, B, typical=False)
+    assert play(recorder, A, B).entries == [B]
+
+
 def rounds(recorder, entries):
     """Of a pass on ranks that are all alike. Each grant must come true."""
     recorder.begin("train")
@@ -65,6 +73,13 @@ def rounds(recorder, entries):
     recorder.met()
     assert not granted
     return count
+
+
+def test_a_longer_pass_after_several_short_ones_costs_one_round_more():
+    recorder, critic, generator = Recorder(), (A, B), (A, B, C, B, C, B)
+    for entries in [*[critic] * 5, generator] * 3:
+        play(recorder, *entries)
+    assert [rounds(recorder, entries) for entries in [*[critic] * 5, generator]] == [1] * 5 + [2]
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

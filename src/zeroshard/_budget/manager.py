@@ -149,10 +149,9 @@ class MemoryManager:
         return None if self._controller is None else self._controller.meter
 
     def _checks(self) -> bool:
-        """Checking a second run makes the host wait. Where it would not anyway, only steps 1, 2, 4, 8... do."""
-        policy, step = self._engine.policy, self._steps // max(self._optimizers, 1) + 1
-        waits = self._engine.device.is_host or policy.offload_parameters or policy.offload_optimizer
-        return bool(waits) or self._meter() is not None or step.bit_count() == 1
+        """Checking second runs makes an accelerator's host wait, so there only steps 1, 2, 4, 8... do."""
+        step = self._steps // max(self._optimizers, 1) + 1
+        return self._engine.device.is_host or self._meter() is not None or step.bit_count() == 1
 
     def _apply(self, config: Config) -> None:
         engine, blocks = self._engine, len(self._blocks)

@@ -1,9 +1,9 @@
 """Recorded passes, which let the ranks agree once on many transfers.
 
 A *pass* is an outermost forward or backward. Each rank records the transfers that it wants in one. A request offers
-what came next in all the recent passes that began as this one has. If all ranks offer the same, it is *granted*, and
-then binds them: each launches those transfers in that order with no further message, as a bystander where it turns out
-not to want one. So nothing is ever revoked, and no sum depends on timing.
+what came next in the recent passes that began as this one has, as far as they agree. If all ranks offer the same, it is
+*granted*, and then binds them: each launches those transfers in that order with no further message, as a bystander
+where it turns out not to want one. So nothing is ever revoked, and no sum depends on timing.
 
 A collective of the user's among all ranks is a mark in the record. A rank launches all that comes before the mark, then
 the collective, and only then what follows. One that the record lacks takes the place of the next mark, or of the end.
@@ -23,7 +23,6 @@ from zeroshard._engine.schedule.protocol import Key
 
 _TOLD_APART = 2  # so many like passes after a meeting have records of their own; later ones share theirs
 _MOST_RECORDS = 16  # under one name: enough for a loop that takes turns among eight kinds of pass
-_SETTLED = 3  # after so many equal passes in a row, those before are forgotten
 
 
 class Break(Enum):
@@ -89,20 +88,20 @@ class Recorder:
             return None
         done = len(current.entries)
         rests = [record[done:] for record in records if record[:done] == current.entries]
-        if any(rests.count(rest) > 1 for rest in rests):  # then one odd pass counts only while it is the latest
-            rests = [rest for rest in rests if rest is rests[-1] or rests.count(rest) > 1]
         if len(rests) < min(len(records), 2):
             return None
+        if rests[-2:-1] == rests[-1:]:  # the loop has settled
+            rests = rests[-1:]
+        elif any(rests.count(rest) > 1 for rest in rests):  # then one odd pass counts only while it is the latest
+            rests = [rest for rest in rests if rest is rests[-1] or rests.count(rest) > 1]
         columns = takewhile(lambda column: column.count(column[0]) == len(column), zip(*rests, strict=False))
         return _run_after(current.entries[-1], (column[0] for column in columns))
 
     def end(self, *, whole: bool) -> None:
-        """A pass that ended in an exception leaves no record."""
+        """A pass that ended in an exception leaves no record. An untypical one only casts doubt on the others."""
         current, self.current = self.current, None
-        if current is not None and whole and current.entries and current.typical:
-            records = [*self._records.get(current.name, ()), current.entries]
-            settled = records[-_SETTLED:] == [current.entries] * _SETTLED
-            self._records[current.name] = records[-(_SETTLED if settled else _MOST_RECORDS) :]
+        if current is not None and whole and current.entries and (current.typical or current.name in self._records):
+            self._records[current.name] = [*self._records.get(current.name, ()), current.entries][-_MOST_RECORDS:]
 
     def met(self) -> None:
         self._seen.clear()
