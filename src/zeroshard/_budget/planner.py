@@ -148,6 +148,7 @@ def _seconds(footprint: Footprint, profile: Profile, choice: Choice, *, launches
         return max(compute, moving) + min(compute, moving) * exposed
 
     passes = beside(forward, each_pass + each_step / profile.passes, 0) + beside(backward, each_pass, reductions)
+    passes += gathers[0] * ~kept[0]  # nothing runs beside the first gather
     return float(profile.passes * passes + moved(rung.visiting, _COPY_BANDWIDTH, _VISIT_SECS).sum())
 
 
