@@ -57,7 +57,7 @@ class Replay:
 
     def __init__(self, block: nn.Module, arguments: Iterable[Any], *, attributes: bool) -> None:
         """`attributes` includes the modules' own, such as a counter of calls, and globals, such as a list of losses."""
-        modules, self._name = list(block.modules()), type(block).__name__
+        modules, parameters, self._name = list(block.modules()), list(block.parameters()), type(block).__name__
         tables = [vars(module) for module in modules]
         self._tables, self._tensors = tables if attributes else [], list[_Found]()
         self._found = tree_map_only((Tensor, set), self._keep, self._attributes())  # it copies lists and dicts
@@ -69,11 +69,11 @@ class Replay:
         near = [*self._given.leaves, *self._around.leaves, *(value for table in tables for value in table.values())]
         generators = {id(value): value for value in near if isinstance(value, _Generator)}
         self._accesses = [*map(_access, (random, np.random, *generators.values())), *_ATTENTION_KERNELS]
-        self._accesses += map(_whether_trained, block.parameters())
+        self._accesses += map(_whether_trained, parameters)
         self._states, self._modes = [read() for read, _ in self._accesses], function_modes()
         self._around.add_tables(table for module in modules for table in call_tables(module))
         self._around.leaves.clear()
-        self._writes = [(parameter, _writes_to(parameter)) for parameter in block.parameters()]
+        self._writes = [(parameter, _writes_to(parameter)) for parameter in parameters]
         self._written: list[nn.Parameter] = []
 
     def end_first_run(self) -> None:
